@@ -1,0 +1,93 @@
+"""One request on each library: token ids in, a fixed number of tokens out, from an empty cache."""
+
+import itertools
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+from harness import Trial
+
+import infermux
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROSE = Path(__file__).parents[1] / "tests/data/prose.txt"
+PROMPT_TOKENS, NEW_TOKENS = 256, 64
+
+
+def prompt_ids(model: str) -> list[int]:
+    with infermux.load(model) as engine:
+        return engine.tokenizer.encode(PROSE.read_text(encoding="utf-8"))[:PROMPT_TOKENS]
+
+
+def on_infermux(prompt: list[int], *, sampled: bool = False, **settings: Any) -> Trial:
+    """Timed from outside, as the peers are. `sampled` is top-p through a `TextStreamer`."""
+    engine = infermux.load(**settings)
+
+    def trial() -> dict[str, float]:
+        started = time.perf_counter()
+        with engine.create_session() as session:
+            session.add_tokens(prompt)
+            request: dict[str, Any] = {"temperature": 0, "max_new_tokens": NEW_TOKENS, "ignore_eos": True}
+            if sampled:
+                streamer = infermux.TextStreamer(engine.tokenizer, skip_prompt=True, callback_function=len)
+                request |= {"temperature": 0.8, "top_p": 0.9, "streamer": streamer}
+            called = time.perf_counter()
+            metrics = session.predict(**request).metrics
+            ended = time.perf_counter()
+        return _figures(started, called + metrics.ttft.mean / 1000, ended, metrics.num_generated_tokens)
+
+    return trial
+
+
+def on_onnxruntime_genai(prompt: list[int], folder: Path, threads: int) -> Trial:
+    import onnxruntime_genai as genai
+
+    config = genai.Config(str(folder))
+    # Its default can be a single thread.
+    config.overlay(json.dumps({"model": {"decoder": {"session_options": {"intra_op_num_threads": threads}}}}))
+    model = genai.Model(config)
+    length = len(prompt) + NEW_TOKENS
+
+    def trial() -> dict[str, float]:
+        started = time.perf_counter()
+        parameters = genai.GeneratorParams(model)
+        parameters.set_search_options(do_sample=False, min_length=length, max_length=length)
+        generator = genai.Generator(model, parameters)
+        generator.append_tokens(prompt)
+        times = []
+        for _ in itertools.takewhile(lambda _: not generator.is_done(), range(NEW_TOKENS)):
+            generator.generate_next_token()
+            times.append(time.perf_counter())
+        return _figures(started, times[0], times[-1], len(times))
+
+    return trial
+
+
+def on_openvino_genai(prompt: list[int], folder: Path, threads: int, attention: str) -> Trial:
+    import numpy as np
+    import openvino
+    import openvino_genai as genai
+
+    properties: dict[str, Any] = {"INFERENCE_NUM_THREADS": threads, "ATTENTION_BACKEND": attention}
+    if attention == "PA":  # Or it would find the repeated prompt in its prefix cache.
+        properties["scheduler_config"] = genai.SchedulerConfig()
+        properties["scheduler_config"].enable_prefix_caching = False
+    pipeline = genai.LLMPipeline(str(folder), "CPU", **properties)
+    ids = openvino.Tensor(np.array([prompt], np.int64))
+
+    def trial() -> dict[str, float]:
+        started = time.perf_counter()
+        result = pipeline.generate(ids, max_new_tokens=NEW_TOKENS, ignore_eos=True, do_sample=False)
+        ended = time.perf_counter()
+        return _figures(
+            started, started + result.perf_metrics.get_ttft().mean / 1000, ended, len(result.tokens[0])
+        )
+
+    return trial
+
+
+def _figures(started: float, first: float, ended: float, tokens: int) -> dict[str, float]:
+    if tokens != NEW_TOKENS:
+        raise RuntimeError(f"{tokens} tokens came instead of {NEW_TOKENS}")
+    return {"ttft": (first - started) * 1000, "tpot": (ended - first) * 1000 / (tokens - 1)}

@@ -1,0 +1,61 @@
+"""Run generative models locally through one API on any inference runtime.
+
+This module and `infermux.plugin` are the public ones; the rest may change in any release.
+"""
+
+from infermux.contract.errors import (
+    BackendUnavailableError,
+    CacheFullError,
+    CancelledError,
+    ClosedError,
+    ConfigError,
+    ContextOverflowError,
+    DeviceUnavailableError,
+    InferenceError,
+    InfermuxError,
+    InputError,
+    ModelAccessError,
+    ModelError,
+    SessionBusyError,
+    UnsupportedFeatureError,
+)
+from infermux.contract.metrics import GenerationMetrics, MeanStd, PerfMetrics, RawMetrics, SummaryStats
+from infermux.contract.protocols import Engine, Session, Streamer, Tokenizer
+from infermux.contract.results import Candidate, Chunk, EngineInfo, Feature, Message, Response, TokenLogprob
+from infermux.loading.load import load
+from infermux.text.streamer import TextStreamer
+
+__all__ = [
+    "BackendUnavailableError",
+    "CacheFullError",
+    "CancelledError",
+    "Candidate",
+    "Chunk",
+    "ClosedError",
+    "ConfigError",
+    "ContextOverflowError",
+    "DeviceUnavailableError",
+    "Engine",
+    "EngineInfo",
+    "Feature",
+    "GenerationMetrics",
+    "InferenceError",
+    "InfermuxError",
+    "InputError",
+    "MeanStd",
+    "Message",
+    "ModelAccessError",
+    "ModelError",
+    "PerfMetrics",
+    "RawMetrics",
+    "Response",
+    "Session",
+    "SessionBusyError",
+    "Streamer",
+    "SummaryStats",
+    "TextStreamer",
+    "TokenLogprob",
+    "Tokenizer",
+    "UnsupportedFeatureError",
+    "load",
+]

@@ -1,0 +1,38 @@
+"""The `infermux` command. Results go to standard output, and everything else to standard error."""
+
+import importlib.metadata
+import io
+import sys
+from typing import Annotated
+
+import typer
+
+from infermux.cli import backends, cache, chat, convert, run
+from infermux.contract.errors import InfermuxError
+
+app = typer.Typer(
+    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown"
+)
+for command in (run.run, chat.chat, backends.backends, convert.convert):
+    app.command()(command)
+app.add_typer(cache.app, name="cache")
+
+
+@app.callback(invoke_without_command=True)
+def _root(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+    """Run generative models locally through one API on any inference runtime."""
+    if version:
+        print(f"infermux {importlib.metadata.version('infermux')}")
+        raise typer.Exit
+
+
+def main() -> None:
+    for stream in (sys.stdin, sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # UTF-8, whatever the locale.
+            stream.reconfigure(
+                encoding="utf-8", errors="surrogateescape" if stream is sys.stdin else "replace"
+            )
+    try:
+        app(prog_name="infermux")
+    except InfermuxError as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,87 @@
+import json
+import sys
+from typing import Annotated, Any
+
+import attrs
+import typer
+
+from infermux.cli.flags import JsonFlag, StatsFlag, SystemFlag, with_settings
+from infermux.cli.terminal import open_engine, print_stats, utf8_text
+from infermux.contract.errors import ConfigError, InputError
+from infermux.contract.fields import parse
+from infermux.contract.protocols import Engine, Session
+from infermux.contract.results import Response
+from infermux.contract.settings import Request
+from infermux.loading.config import Config
+
+_MOST_CHARACTERS = 1 << 24
+
+
+@with_settings
+def run(
+    prompt: Annotated[str, typer.Argument(help="What to ask; - reads standard input.")],
+    *,
+    config: Config,
+    request: dict[str, Any],
+    system: SystemFlag = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Continue the text, without the chat template.")] = False,
+    stats: StatsFlag = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Stream a reply."""
+    checked = parse(Request, request, "flags")
+    if not as_json and (checked.num_responses > 1 or checked.logprobs is not None):
+        raise ConfigError("Plain text cannot show --num-responses or --logprobs. Add --json.")
+    if raw and system is not None:
+        raise ConfigError("--system needs the chat template, which --raw skips. Drop one of them.")
+    text = _read_prompt(prompt)
+    with open_engine(config) as engine:
+        session = engine.create_session()
+        if system is not None:
+            session.add_message("system", utf8_text(system))
+        if raw:
+            session.add_query_chunk(text)
+        else:
+            session.add_message("user", text)
+        if as_json:
+            response = session.predict(**request)
+            print(json.dumps(_summary(engine, response), ensure_ascii=False))
+        else:
+            response = print_reply(session, request)
+        if stats:
+            print_stats(engine, response)
+
+
+def print_reply(session: Session, request: dict[str, Any]) -> Response:
+    stream = session.stream(**request)
+    try:
+        for chunk in stream:
+            print(chunk.text, end="", flush=True)
+    finally:
+        stream.close()
+        print()
+    assert chunk.response is not None
+    return chunk.response
+
+
+def _read_prompt(prompt: str) -> str:
+    if prompt == "-":
+        prompt = sys.stdin.read(_MOST_CHARACTERS + 1)
+        if len(prompt) > _MOST_CHARACTERS:
+            raise InputError(
+                f"Standard input is over the {_MOST_CHARACTERS:,} characters that a prompt may be."
+            )
+        # So that `echo TEXT |` is the same as the argument TEXT.
+        prompt = prompt.replace("\r\n", "\n").removesuffix("\n")
+    if not (text := utf8_text(prompt)):
+        raise InputError("The prompt is empty.")
+    return text
+
+
+def _summary(engine: Engine, response: Response) -> dict[str, Any]:
+    fields = attrs.asdict(response, filter=lambda field, _: field.name != "metrics")
+    return fields | {
+        "backend": engine.info.backend,
+        "device": engine.info.device,
+        "metrics": response.metrics.to_dict(),
+    }

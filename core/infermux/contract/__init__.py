@@ -1,0 +1,1 @@
+"""What the layers agree on: protocols, records and errors."""

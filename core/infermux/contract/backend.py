@@ -1,0 +1,88 @@
+"""What a plugin registers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import attrs
+
+from infermux.contract.errors import UnsupportedFeatureError
+from infermux.contract.files import ModelFiles, Store
+from infermux.contract.protocols import Engine, Progress
+from infermux.contract.settings import EngineSettings
+
+#: A plugin works if it states this major version, and this minor one or an earlier one.
+API_VERSION = (1, 0)
+
+
+@attrs.frozen(kw_only=True)
+class Device:
+    """Something that a backend can run on here."""
+
+    #: As the `device` setting spells it: `cpu`, `cuda:1`.
+    name: str
+    kind: Literal["cpu", "gpu", "npu"]
+    description: str = ""
+
+
+@attrs.frozen(kw_only=True)
+class LoadRequest:
+    """All that a backend needs to create an engine."""
+
+    settings: EngineSettings
+    model: ModelFiles
+    #: What `auto` and the defaults came to.
+    backend: str
+    device: Device
+    threads: int
+    kv_cache_bytes: int
+    #: An instance of the backend's `options` class.
+    options: Any
+    store: Store
+    progress: Progress
+    #: For the base engine: the config's `[session]` table, and the explanations of `EngineInfo`.
+    session_defaults: Mapping[str, Any] = attrs.Factory(dict)
+    reason: str = ""
+    skipped: tuple[str, ...] = ()
+
+
+@attrs.frozen
+class NoOptions:
+    """The options of a backend that has none."""
+
+
+class Backend(ABC):
+    """A runtime. Its module must import without that runtime."""
+
+    #: The same as the plugin's entry point, where the plugin has one backend.
+    name: str
+    #: The `(major, minor)` that the plugin was written for, as a literal.
+    api_version: tuple[int, int]
+    #: What it loads, best first: `safetensors`, `onnx`, `openvino`, or a file extension such as `gguf`.
+    formats: Sequence[str]
+    #: An attrs class that validates the config's `[backends.NAME]` table.
+    options: type = NoOptions
+    #: The command that installs the runtime.
+    install_hint: str = ""
+    #: `auto` tries higher priorities first, and never picks `None`.
+    priority: int | None = 0
+
+    @abstractmethod
+    def devices(self) -> Sequence[Device]:
+        """What it can run on here, best first. An `ImportError` means that the runtime is missing."""
+
+    @abstractmethod
+    def create_engine(self, request: LoadRequest) -> Engine:
+        """Load the model. Refuse any setting that cannot be honoured."""
+
+    def select_files(self, main: str, available: Sequence[str]) -> Sequence[str]:
+        """More files of a repository to download with `main`, besides its weights and tokenizer."""
+        return ()
+
+    def check_checkpoint(self, name: str, config: Mapping[str, Any]) -> None:  # noqa: B027
+        """Refuse a safetensors checkpoint by its `config.json`, before its weights are downloaded."""
+
+    def convert(self, request: LoadRequest) -> Path:
+        """The store's folder with a checkpoint in the backend's own format."""
+        raise UnsupportedFeatureError(f"The {self.name} backend has no format of its own to convert to.")

@@ -1,0 +1,89 @@
+"""The small contract that a runtime fulfils. One worker thread makes every one of these calls."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Generic, Self, TypeVar
+
+import attrs
+
+from infermux.contract.errors import UnsupportedFeatureError
+from infermux.contract.protocols import Floats
+from infermux.contract.results import Feature
+
+
+@attrs.frozen(kw_only=True)
+class DecoderInfo:
+    """The features and limits of a loaded model on its device. The toolkit works within them."""
+
+    #: The width of a row of logits.
+    vocab_size: int
+    #: The weights' real type, spelt as the `weights` setting is.
+    weights: str
+    cache_bytes_per_token: int
+    features: frozenset[Feature] = attrs.field(default=frozenset(), converter=frozenset)
+    #: The most tokens that one cache can hold, where that is less than the model's window.
+    capacity: int | None = None
+    #: The most tokens in one `forward`, and the number that suits it when the user leaves the choice.
+    max_step_tokens: int | None = None
+    preferred_step_tokens: int = 256
+    #: The most steps in one `forward` under `Feature.BATCH`. Without that feature there is one.
+    max_sequences: int = 64
+
+
+@attrs.frozen(kw_only=True)
+class CacheSpec:
+    """What a new cache is for."""
+
+    #: It will never be asked to hold more.
+    max_tokens: int
+
+
+class Cache(ABC):
+    """The keys and values of one sequence."""
+
+    def fork(self) -> Self:
+        """An independent copy. Called only under `Feature.FORK`; may raise `CacheFullError`."""
+        raise UnsupportedFeatureError(f"{type(self).__name__} declares 'fork' but does not define it.")
+
+    def truncate(self, length: int) -> int:
+        """Keep at most `length` tokens, and say how many. Called only under `Feature.REWIND`."""
+        raise UnsupportedFeatureError(f"{type(self).__name__} declares 'rewind' but has no truncate.")
+
+    @abstractmethod
+    def close(self) -> None:
+        """Give the memory back."""
+
+
+CacheT = TypeVar("CacheT", bound=Cache)
+
+
+@attrs.frozen(kw_only=True)
+class Step(Generic[CacheT]):
+    """Tokens to append to a cache."""
+
+    cache: CacheT
+    tokens: Sequence[int]
+    #: How many trailing tokens' logits are wanted: 0 or 1, or more under `Feature.MULTI_ROW_LOGITS`.
+    logit_rows: int
+
+
+class Decoder(ABC, Generic[CacheT]):
+    """A language model on one runtime: tokens in, logits out."""
+
+    info: DecoderInfo
+
+    @abstractmethod
+    def new_cache(self, spec: CacheSpec) -> CacheT:
+        """An empty cache."""
+
+    @abstractmethod
+    def forward(self, steps: Sequence[Step[CacheT]]) -> Sequence[Floats]:
+        """Run one step a cache, and give `[logit_rows, vocab_size]` for each, valid until the next call.
+
+        `CacheFullError` must come before anything changes: the toolkit then evicts a cache and retries.
+        After any other error it drops the steps' caches.
+        """
+
+    @abstractmethod
+    def close(self) -> None:
+        """Free the model. Every cache has been closed."""

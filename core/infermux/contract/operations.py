@@ -1,0 +1,103 @@
+"""The operations that architectures are written in. A plugin supplies them in its runtime's terms."""
+
+from collections.abc import Callable, Collection
+from typing import Literal, Protocol, TypeVar
+
+import attrs
+
+from infermux.contract.errors import UnsupportedFeatureError
+from infermux.contract.protocols import Floats
+
+T = TypeVar("T")
+
+
+@attrs.frozen(kw_only=True)
+class Matrix:
+    """Weights `[outputs, inputs]`, read only when asked for. Tied weights share a name."""
+
+    name: str
+    shape: tuple[int, int]
+    load: Callable[[], Floats]
+    #: Errors here cost the most accuracy, so int4 keeps this matrix at 8 bits.
+    sensitive: bool = False
+
+
+@attrs.frozen(kw_only=True)
+class Linear:
+    """`x @ weight.T + bias`."""
+
+    weight: Matrix
+    bias: Floats | None = None
+
+
+@attrs.frozen(kw_only=True)
+class Norm:
+    """Root-mean-square normalisation of the last axis, times `weight`."""
+
+    weight: Floats
+    epsilon: float
+
+
+@attrs.frozen(kw_only=True)
+class Attention:
+    """Causal grouped-query attention over the KV cache, after rotating the halves of each head."""
+
+    layer: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    #: Radians a position, `[head_size / 2]`.
+    rope_frequencies: Floats
+
+
+@attrs.frozen(kw_only=True)
+class Activation:
+    """`function(gate) * up`, where the input holds `size` gate values and then `size` up values."""
+
+    function: Literal["silu"]
+    size: int
+
+
+class Operations(Protocol[T]):
+    """`T` is the runtime's handle on a value with one row for each token of the step."""
+
+    def embedding(self, table: Matrix) -> T:
+        """The rows of `table` for the step's tokens."""
+
+    def linear(self, x: T, linear: Linear) -> T: ...
+
+    def norm(self, x: T, norm: Norm) -> T: ...
+
+    def attention(self, qkv: T, attention: Attention) -> T:
+        """Each row of `qkv` holds all the query heads, then the key heads, then the value heads."""
+
+    def activation(self, x: T, activation: Activation) -> T: ...
+
+    def add(self, a: T, b: T) -> T: ...
+
+    def wanted_rows(self, x: T) -> T:
+        """Only the rows whose logits the step wants."""
+
+
+class Architecture(Protocol):
+    """A checkpoint, described so that any backend can build it."""
+
+    @property
+    def vocab_size(self) -> int: ...
+
+    @property
+    def max_positions(self) -> int: ...
+
+    def build(self, operations: Operations[T]) -> T:
+        """Apply `operations` from the embedding to the logits."""
+
+
+def require_handled(record: attrs.AttrsInstance, handled: Collection[str], backend: str) -> None:
+    """Refuse a record that sets a field outside `handled`, so that a newer architecture never runs wrongly."""
+    for field in attrs.fields(type(record)):
+        if field.name not in handled and getattr(record, field.name) is not field.default:
+            raise UnsupportedFeatureError(
+                f"This model needs {type(record).__name__}.{field.name}, which the {backend} backend "
+                "does not handle. Choose another backend."
+            )

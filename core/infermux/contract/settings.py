@@ -1,0 +1,82 @@
+"""The settings of an engine, a session and a request. `None` always means unset."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+import attrs
+
+from infermux.contract.fields import setting
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+Weights = Literal["auto", "float32", "float16", "int8", "int4"]
+Activations = Literal["default", "float32", "float16", "int16", "int8"]
+
+
+@attrs.frozen(kw_only=True)
+class EngineSettings:
+    """What `load` takes."""
+
+    model: str = setting(DEFAULT_MODEL, "A folder, a file or a Hugging Face hub id.")
+    revision: str | None = setting(None, "A hub commit or tag. Default: what is cached, else the newest.")
+    variant: str | None = setting(None, "A subfolder or file, where a repository holds several models.")
+    backend: str = setting("auto", "A backend's name, which never falls back, or auto.")
+    device: str = setting("auto", "cpu, gpu, npu, cuda:1 and so on, which never falls back, or auto.")
+    weights: Weights = setting("auto", "auto keeps a runtime's own format, and converts to int8.")
+    activation_data_type: Activations = setting("default", "The type of the matrix products' inputs.")
+    threads: int | None = setting(
+        None, "Default: the physical cores that the process may use.", minimum=1, maximum=1024
+    )
+    cache_dir: Path | None = setting(None, "Where converted models are kept.")
+    max_num_tokens: int | None = setting(
+        None, "Input plus output, per session. Default: the model's window.", minimum=1
+    )
+    kv_cache_bytes: int | None = setting(
+        None, "A bound on all sessions' KV caches. Default: a quarter of the memory.", minimum=1
+    )
+    sequence_batch_size: int = setting(0, "Tokens per prefill step; 0 chooses.", minimum=0)
+    num_decode_steps_per_sync: int = setting(1, "Decode steps between hand-overs to the caller.", minimum=1)
+    max_top_k: int | None = setting(None, "Refuse a larger top_k, and use this one by default.", minimum=1)
+
+
+@attrs.frozen(kw_only=True)
+class SamplingOptions:
+    """How a token is drawn. A session sets these, and a request may override them."""
+
+    temperature: float | None = setting(None, "0 is greedy.", minimum=0)
+    top_k: int | None = setting(None, "Keep the k likeliest tokens; 0 keeps all.", minimum=0)
+    top_p: float | None = setting(
+        None, "Keep the likeliest tokens that reach this probability.", minimum=0, maximum=1
+    )
+    min_p: float | None = setting(
+        None, "Drop tokens below this share of the likeliest one.", minimum=0, maximum=1
+    )
+    repetition_penalty: float | None = setting(None, "Above 1 discourages the history's tokens.", above=0)
+    presence_penalty: float | None = setting(None, "Subtracted from each token already in the reply.")
+    frequency_penalty: float | None = setting(None, "The same, once for each time it is there.")
+    logit_bias: dict[int, float] | None = setting(None, "Added to the logits, by token id.")
+    seed: int | None = setting(None, "Default: a random one, which the response reports.")
+
+
+@attrs.frozen(kw_only=True)
+class SessionOptions(SamplingOptions):
+    """What `create_session` and `clone` take."""
+
+    chat_template: str | None = setting(None, "Jinja text that replaces the model's chat template.")
+    template_kwargs: dict[str, Any] | None = setting(None, "More variables for the chat template.")
+    on_overflow: Literal["error", "drop_oldest"] | None = setting(
+        None, "When a chat outgrows max_num_tokens: error, or drop_oldest."
+    )
+
+
+@attrs.frozen(kw_only=True)
+class Request(SamplingOptions):
+    """What `predict` and the streaming calls take, besides a streamer."""
+
+    max_new_tokens: int | None = setting(None, "Default: the room left in the session.", minimum=1)
+    stop: tuple[str, ...] = setting((), "End the reply just before this text.")
+    ignore_eos: bool = setting(False, "Go on past the model's end token.")
+    num_responses: int = setting(1, "How many candidates to generate.", minimum=1, maximum=128)
+    logprobs: int | None = setting(
+        None, "Report each token's log-probability, and this many alternatives.", minimum=0, maximum=1024
+    )

@@ -1,0 +1,1 @@
+"""Engines and sessions, written once for every backend."""

@@ -1,0 +1,155 @@
+"""The caller's side of a generation: reports become chunks, and only what is delivered counts."""
+
+import collections
+from collections.abc import Callable
+
+import attrs
+
+from infermux.contract.metrics import GenerationMetrics
+from infermux.contract.protocols import Streamer
+from infermux.contract.results import Candidate, Chunk, FinishReason, Response, TokenLogprob
+from infermux.engine.generation import Delta, Plan, Report
+from infermux.engine.history import Reply
+from infermux.engine.jobs import End, Job
+
+
+@attrs.define
+class _Delivered:
+    texts: list[str] = attrs.Factory(list)
+    ids: list[int] = attrs.Factory(list)
+    sampled: list[int] = attrs.Factory(list)
+    logprobs: list[TokenLogprob] = attrs.Factory(list)
+    finish_reason: FinishReason | None = None
+
+
+@attrs.define(kw_only=True, eq=False)
+class Delivery:
+    """Not thread-safe: the session lets one caller at a time use it."""
+
+    plan: Plan
+    job: Job[Report]
+    streamer: Streamer | None
+    #: Whether the caller sees the reply as it comes. If not, a cancel keeps all that was generated.
+    is_live: bool
+    load_time: float
+    tokenization: float
+    submit: Callable[[Job[Report]], None]
+    #: Called once, however the generation ends.
+    on_end: Callable[["Delivery"], None]
+
+    ended: bool = attrs.field(init=False, default=False)
+    _started: bool = attrs.field(init=False, default=False)
+    _deltas: collections.deque[Delta] = attrs.field(init=False, factory=collections.deque)
+    _totals: Report = attrs.field(init=False, factory=Report)
+    _delivered: list[_Delivered] = attrs.field(init=False)
+
+    def __attrs_post_init__(self) -> None:
+        self._delivered = [_Delivered() for _ in range(self.plan.request.num_responses)]
+
+    @property
+    def reply(self) -> Reply | None:
+        """What has been delivered of the first candidate, if anything."""
+        first = self._delivered[0]
+        if not first.sampled:
+            return None
+        return Reply(text="".join(first.texts), ids=first.ids, finished=first.finish_reason == "stop")
+
+    @property
+    def draws(self) -> int:
+        return len(self._delivered[0].sampled)
+
+    def poll(self, *, block: bool) -> Chunk | None:
+        """The next chunk. Unless `block`, `None` where that would mean waiting for `job`."""
+        try:
+            if not self._started:
+                self._start()
+            while not self._deltas or (self.is_live and self.job.cancelled):
+                if self.is_live and self.job.cancelled:
+                    return self._deliver(self._cancellations()[0])
+                if not block and not self.job.has_result:
+                    return None
+                self._receive(self.job.take())
+            return self._deliver(self._deltas.popleft())
+        except BaseException:
+            if not self.is_live:
+                self._delivered[0] = _Delivered()  # The caller has seen none of it.
+            self.end()
+            raise
+
+    def end(self) -> None:
+        if self.ended:
+            return
+        self.ended = True
+        self.job.cancel()
+        self.on_end(self)
+        if self.streamer is not None:
+            self.streamer.end()
+
+    def _start(self) -> None:
+        self._started = True
+        if self.streamer is not None:
+            history = self.plan.history
+            self.streamer.put(history.ids[history.settled :])
+        self.submit(self.job)
+
+    def _receive(self, result: Report | End) -> None:
+        if isinstance(result, Report):
+            self._deltas += result.deltas
+            self._totals.steps += result.steps
+            self._totals.detokenization += result.detokenization
+            self._totals.reused += result.reused
+        elif result.error is not None:
+            raise result.error
+        else:
+            self._deltas += self._cancellations()
+
+    def _cancellations(self) -> list[Delta]:
+        unfinished = [index for index, seen in enumerate(self._delivered) if seen.finish_reason is None]
+        return [Delta(index=index, finish_reason="cancelled") for index in unfinished]
+
+    def _deliver(self, delta: Delta) -> Chunk:
+        text, ids = delta.text + delta.remainder, [*delta.ids, *delta.remainder_ids]
+        seen = self._delivered[delta.index]
+        seen.texts.append(text)
+        seen.ids += ids
+        seen.sampled += delta.sampled
+        seen.logprobs += delta.logprobs
+        seen.finish_reason = delta.finish_reason
+        if self.streamer is not None and delta.ids:
+            self.streamer.put(delta.ids)
+        if delta.remainder and (put_text := getattr(self.streamer, "put_text", None)):
+            put_text(delta.remainder)
+        response = None
+        if all(candidate.finish_reason for candidate in self._delivered):
+            response = self._response()
+            self.end()
+        return Chunk(
+            text=text,
+            token_ids=ids,
+            index=delta.index,
+            finish_reason=delta.finish_reason,
+            done=response is not None,
+            response=response,
+        )
+
+    def _response(self) -> Response:
+        history, totals = self.plan.history, self._totals
+        metrics = GenerationMetrics.of_call(
+            totals.steps,
+            load_time=self.load_time,
+            num_input_tokens=len(history.ids) - history.settled,
+            num_cached_tokens=max(0, totals.reused - history.settled),
+        )
+        metrics.raw.tokenization_durations.append(self.tokenization)
+        metrics.raw.detokenization_durations.append(totals.detokenization)
+        candidates = [
+            Candidate(
+                text="".join(seen.texts),
+                token_ids=seen.sampled,
+                finish_reason=seen.finish_reason or "cancelled",
+                logprobs=None if self.plan.request.logprobs is None else seen.logprobs,
+            )
+            for seen in self._delivered
+        ]
+        first = attrs.asdict(candidates[0], recurse=False)
+        return Response(**first, seed=self.plan.seed, metrics=metrics, candidates=candidates)

@@ -1,0 +1,124 @@
+"""What a session holds. Histories are immutable, so a clone shares one and a failed call changes none."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Self
+
+import attrs
+
+from infermux.contract.errors import InputError
+from infermux.contract.protocols import Tokenizer
+from infermux.contract.results import Message
+from infermux.text.encoding import encode_after
+
+
+@attrs.frozen(kw_only=True)
+class Reply:
+    """What a generation delivered."""
+
+    text: str
+    ids: Sequence[int]
+    #: False if `length` or a cancel cut it short, so that the next call goes on with it.
+    finished: bool
+
+
+@attrs.frozen(kw_only=True)
+class History(ABC):
+    tokenizer: Tokenizer
+    #: The begin token, where every prompt must start with it.
+    bos_id: int | None
+    #: Never changed in place.
+    ids: list[int] = attrs.Factory(list)
+    #: How many of `ids` were there when the last reply ended.
+    settled: int = 0
+
+    @property
+    def messages(self) -> list[Message]:
+        return []
+
+    @property
+    @abstractmethod
+    def open_reply(self) -> Sequence[int]:
+        """The trailing ids, if they are a reply that was cut short."""
+
+    @property
+    @abstractmethod
+    def text_context(self) -> Sequence[int]:
+        """The ids whose text the next reply continues."""
+
+    @abstractmethod
+    def awaiting_reply(self) -> Self:
+        """With whatever must stand before a reply."""
+
+    @abstractmethod
+    def with_reply(self, reply: Reply) -> Self: ...
+
+    @abstractmethod
+    def first_tokens(self, length: int) -> Self: ...
+
+    def shortened_to(self, length: int) -> Self:
+        """Without as many of the oldest exchanges as it takes, and as can go."""
+        return self
+
+    def _with_ids(self, ids: list[int], **changes: object) -> Self:
+        settled = min(self.settled, common_prefix(self.ids, ids))
+        return attrs.evolve(self, ids=ids, **{"settled": settled, **changes})  # type: ignore[arg-type]
+
+    def _begun(self, ids: list[int]) -> list[int]:
+        return ids if self.bos_id is None or ids[:1] == [self.bos_id] else [self.bos_id, *ids]
+
+
+@attrs.frozen(kw_only=True)
+class RawHistory(History):
+    #: The text added since the last ids were given or generated, and where its tokens start.
+    tail: str = ""
+    tail_start: int = 0
+    #: The `(start, end)` of each reply in `ids`.
+    replies: tuple[tuple[int, int], ...] = ()
+    is_open: bool = False
+
+    @property
+    def open_reply(self) -> Sequence[int]:
+        return self.ids[self.replies[-1][0] :] if self.is_open else ()
+
+    @property
+    def text_context(self) -> Sequence[int]:
+        return self.ids
+
+    def with_text(self, text: str) -> Self:
+        kept, tail = self.ids[: self.tail_start], self.tail + text
+        added = encode_after(self.tokenizer, kept[-1] if kept else None, tail)
+        return self._with_ids(kept + added if kept else self._begun(added), tail=tail, is_open=False)
+
+    def with_tokens(self, ids: Sequence[int]) -> Self:
+        return self._fixed([*self.ids, *ids], is_open=False)
+
+    def awaiting_reply(self) -> Self:
+        return self
+
+    def with_reply(self, reply: Reply) -> Self:
+        ids = [*self.ids, *reply.ids]
+        earlier = self.replies[:-1] if self.is_open else self.replies
+        span = (len(self.ids) - len(self.open_reply), len(ids))
+        return self._fixed(ids, replies=(*earlier, span), is_open=not reply.finished, settled=len(ids))
+
+    def first_tokens(self, length: int) -> Self:
+        replies = tuple((start, min(end, length)) for start, end in self.replies if start < length)
+        inside = any(start < length < end for start, end in self.replies)
+        return self._fixed(self.ids[:length], replies=replies, is_open=inside)
+
+    def _fixed(self, ids: list[int], **changes: object) -> Self:
+        return self._with_ids(ids, tail="", tail_start=len(ids), **changes)
+
+
+def common_prefix(a: list[int], b: list[int]) -> int:
+    length = min(len(a), len(b))
+    if a[:length] == b[:length]:
+        return length
+    return next(i for i in range(length) if a[i] != b[i])
+
+
+def require_position(value: object, name: str, limit: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or not 0 <= value.__index__() <= limit:
+        raise InputError(f"Cannot rewind to {value!r} {name}: the session holds {limit}.")
+    return int(value.__index__())

@@ -1,0 +1,103 @@
+"""Settles options and checks input, before anything reaches the worker."""
+
+import operator
+import secrets
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import attrs
+
+from infermux.contract.errors import ConfigError, ContextOverflowError, InputError
+from infermux.contract.fields import parse_fields
+from infermux.contract.settings import Request, SamplingOptions, SessionOptions
+from infermux.engine.generation import Plan
+from infermux.engine.history import History
+
+# Longer text is refused without tokenizing it, unless the window is large enough to hold it.
+_MOST_CHARACTERS = 1 << 20
+_MOST_CHARACTERS_A_TOKEN = 32
+
+
+@attrs.frozen(kw_only=True)
+class Limits:
+    max_num_tokens: int
+    vocab_size: int
+    max_top_k: int | None
+
+    def parse_options(
+        self, cls: type[SamplingOptions], given: Mapping[str, Any], source: str
+    ) -> dict[str, Any]:
+        options = parse_fields(cls, given, source)
+        if self.max_top_k and not 0 < options.get("top_k", 1) <= self.max_top_k:
+            raise ConfigError(
+                f"{source}: top_k = {options['top_k']} asks for more than max_top_k = {self.max_top_k}."
+            )
+        for token, bias in options.get("logit_bias", {}).items():
+            if not (0 <= token < self.vocab_size and bias < float("inf")):
+                raise ConfigError(
+                    f"{source}: logit_bias has {token}: {bias}, but takes ids from 0 to {self.vocab_size - 1} "
+                    "with a finite bias or -inf."
+                )
+        return options
+
+    def parse_ids(self, ids: Iterable[int]) -> list[int]:
+        try:
+            if isinstance(ids, str | bytes):
+                raise TypeError
+            parsed = [operator.index(token) for token in ids]
+        except TypeError:
+            raise InputError(f"Token ids must be a flat list of whole numbers, not {ids!r:.80}.") from None
+        self.require_ids(parsed)
+        return parsed
+
+    def require_ids(self, ids: list[int]) -> None:
+        for token in (min(ids), max(ids)) if ids else ():
+            if not 0 <= token < self.vocab_size:
+                raise InputError(f"Token id {token} is outside the model's vocabulary of {self.vocab_size}.")
+
+    def require_text(self, text: object) -> str:
+        if not isinstance(text, str):
+            raise InputError(f"Expected text, not {type(text).__name__}: {text!r:.80}.")
+        if len(text) > max(_MOST_CHARACTERS, _MOST_CHARACTERS_A_TOKEN * self.max_num_tokens):
+            raise ContextOverflowError(len(text) // _MOST_CHARACTERS_A_TOKEN + 1, self.max_num_tokens)
+        return text
+
+    def require_room(self, needed: int) -> None:
+        if needed > self.max_num_tokens:
+            raise ContextOverflowError(needed, self.max_num_tokens)
+
+
+@attrs.frozen(kw_only=True)
+class RandomState:
+    seed: int = attrs.Factory(lambda: secrets.randbits(32))
+    draws: int = 0
+
+
+def plan_generation(
+    history: History, options: SessionOptions, random: RandomState, asked: Mapping[str, Any], limits: Limits
+) -> Plan:
+    """`asked` holds the request's own parsed values."""
+    inherited = {name: getattr(options, name) for name in attrs.fields_dict(SamplingOptions)}
+    request = Request(**inherited | dict(asked))
+    if "" in request.stop:
+        raise ConfigError("A stop string cannot be empty.")
+    if not history.ids and not history.messages:
+        raise InputError("The prompt is empty. Add text, tokens or a message first.")
+    limit = limits.max_num_tokens
+    history = history.awaiting_reply()
+    if options.on_overflow == "drop_oldest":
+        reserved = max(1, min(request.max_new_tokens or limit // 4, limit // 2))
+        history = history.shortened_to(limit - reserved).awaiting_reply()
+    if not history.ids:
+        raise InputError("The chat template rendered these messages as an empty prompt.")
+    limits.require_ids(history.ids)
+    limits.require_room(len(history.ids) + 1)
+    if "seed" in asked:  # Its draws count from the start of the reply, whatever came before.
+        random = RandomState(seed=asked["seed"], draws=len(history.open_reply))
+    return Plan(
+        history=history,
+        request=request,
+        max_new_tokens=min(request.max_new_tokens or limit, limit - len(history.ids)),
+        seed=random.seed,
+        draws=random.draws,
+    )

@@ -1,0 +1,1 @@
+"""From settings to an engine: config, plugins and the choice among them."""

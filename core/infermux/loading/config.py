@@ -1,0 +1,190 @@
+"""Gathers settings from arguments, `INFERMUX_*` variables and a TOML file, strongest first."""
+
+import os
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import attrs
+import platformdirs
+
+from infermux.contract.errors import ConfigError
+from infermux.contract.fields import nearest, normal_key, normal_table, parse_fields
+from infermux.contract.settings import EngineSettings, Request, SessionOptions
+
+FILE_NAME = "infermux.toml"
+_PREFIX = "INFERMUX_"
+_MOST_BYTES = 1 << 20
+_ENGINE_KEYS = attrs.fields_dict(EngineSettings)
+_SESSION_KEYS = attrs.fields_dict(SessionOptions)
+_TABLES = ("session", "backends", "targets")
+_DEVICE = re.compile(r"[a-z][a-z0-9_-]*(:[0-9]+)?")
+
+
+@attrs.frozen(kw_only=True)
+class Layer:
+    """What one source says."""
+
+    source: str
+    engine: Mapping[str, Any]
+    session: Mapping[str, Any]
+    #: Unchecked: only a backend knows its own options.
+    backends: Mapping[str, Mapping[str, Any]]
+    targets: tuple[Mapping[str, Any], ...]
+    #: False for a file that was merely found in the working folder.
+    trusted: bool = True
+
+
+@attrs.frozen(kw_only=True)
+class Config:
+    #: Weakest first.
+    layers: tuple[Layer, ...]
+    file: Path | None
+
+    @property
+    def session(self) -> dict[str, Any]:
+        return {key: value for layer in self.layers for key, value in layer.session.items()}
+
+    @property
+    def settings(self) -> EngineSettings:
+        """Leaving `targets` aside."""
+        return self._merged({}, 0)
+
+    @property
+    def targets(self) -> list[EngineSettings]:
+        """The settings to try in order; none where a stronger source names a backend or a device."""
+        for rank, layer in reversed(list(enumerate(self.layers))):
+            if layer.targets:
+                return [self._merged(target, rank + 1) for target in layer.targets]
+            if layer.engine.keys() & {"backend", "device"}:
+                break
+        return []
+
+    def _merged(self, target: Mapping[str, Any], rank: int) -> EngineSettings:
+        tables = [layer.engine for layer in self.layers]
+        tables.insert(rank, target)
+        return EngineSettings(**{key: value for table in tables for key, value in table.items()})
+
+
+def read_config(file: str | os.PathLike[str] | None, arguments: Mapping[str, Any]) -> Config:
+    named = file or os.environ.get(f"{_PREFIX}CONFIG")
+    if named is not None and not isinstance(named, str | os.PathLike):
+        raise ConfigError(
+            f"config is the path of a TOML file, not {named!r:.80}. Pass settings as arguments."
+        )
+    local = Path(FILE_NAME).absolute()
+    found = [local, platformdirs.user_config_path("infermux", appauthor=False) / FILE_NAME]
+    path = Path(named).expanduser().absolute() if named else next(filter(os.path.isfile, found), None)
+    layers = [_layer(_variables(), f"{_PREFIX}* variables"), _layer(arguments, "arguments")]
+    if path is not None:
+        layer = _layer(_read_toml(path), str(path), path.parent)
+        layers.insert(0, attrs.evolve(layer, trusted=bool(named) or path != local))
+    return Config(layers=tuple(layers), file=path)
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(_MOST_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"Cannot read the config file {path}: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from None
+    if len(text) > _MOST_BYTES:
+        raise ConfigError(f"{path} is over the 1 MiB that a config file may be.")
+    if "\0" in text:
+        raise ConfigError(f"{path} holds NUL bytes, as UTF-16 text does. Save it as UTF-8.")
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        number = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(number[1]) - 1] if number else text.rstrip().rpartition("\n")[2]
+        raise ConfigError(f"{path} is not valid TOML: {error}: {line!r:.200}. {_toml_hint(line)}") from None
+
+
+def _toml_hint(line: str) -> str:
+    hints = {
+        "[“”‘’]": 'Use straight quotes ("), not curly ones.',
+        "[\u00a0\u2000-\u200f\u202f\u3000\ufeff]": "That line holds a non-breaking or invisible space.",
+        r"\\": "Put a path with backslashes in 'single quotes'.",
+        r"=\s*-?\d+,\d": "Write decimals with a point, as in 0.7.",
+    }
+    general = 'Write each key once, as key = "text", key = 0.7 or key = true; comments start with #.'
+    return next((hint for pattern, hint in hints.items() if re.search(pattern, line)), general)
+
+
+def _variables() -> dict[str, Any]:
+    table: dict[str, Any] = {"session": {}}
+    for name, value in os.environ.items():
+        key = name.removeprefix(_PREFIX).lower()
+        if not name.startswith(_PREFIX) or not value or key == "config":
+            continue
+        if key in _ENGINE_KEYS:
+            table[key] = value
+        elif key in _SESSION_KEYS:
+            table["session"][key] = value
+        elif match := nearest(key, [*_ENGINE_KEYS, *_SESSION_KEYS, "config"], cutoff=0.85):
+            # Anything less alike may be a plugin's or a script's own.
+            raise ConfigError(f"Unknown variable {name}. Did you mean {_PREFIX}{match.upper()}?")
+    return table
+
+
+def _layer(given: Mapping[str, Any], source: str, folder: Path | None = None) -> Layer:
+    table = normal_table(given, source)
+    session = normal_table(table.pop("session", {}), f"{source}, [session]")
+    backends = normal_table(table.pop("backends", {}), f"{source}, [backends]")
+    targets = table.pop("targets", [])
+    if not isinstance(targets, list | tuple):
+        raise ConfigError(f"{source}: targets is a list of tables. In TOML, head each with [[targets]].")
+    for key in session.keys() - _SESSION_KEYS.keys():
+        _refuse_misplaced(key, f"{source}, [session]", list(_SESSION_KEYS))
+    return Layer(
+        source=source,
+        engine=_engine_table(table, source, folder),
+        session=parse_fields(SessionOptions, session, f"{source}, [session]"),
+        backends={name: normal_table(t, f"{source}, [backends.{name}]") for name, t in backends.items()},
+        targets=tuple(_engine_table(t, f"{source}, target {n}", folder) for n, t in enumerate(targets, 1)),
+    )
+
+
+def _engine_table(given: object, source: str, folder: Path | None) -> dict[str, Any]:
+    table = normal_table(given, source)
+    for key in table.keys() - _ENGINE_KEYS.keys():
+        _refuse_misplaced(key, source, [*_ENGINE_KEYS, *_TABLES])
+    table = parse_fields(EngineSettings, table, source)
+    for key in table.keys() & {"model", "revision", "variant", "backend", "device"}:
+        table[key] = table[key].strip().lower() if key in ("backend", "device") else table[key].strip()
+        if not table[key] or min(table[key]) < " ":
+            raise ConfigError(
+                f"{source}: {key} = {table[key]!r} is empty or holds a control character. In TOML, put a "
+                "path with backslashes in 'single quotes'."
+            )
+    if not _DEVICE.fullmatch(table.get("device", "auto")):
+        raise ConfigError(f"{source}: device = {table['device']!r} is not a name such as cpu, gpu or cuda:1.")
+    if folder is not None:  # A file's paths count from the file, wherever the program is started.
+        if "cache_dir" in table:
+            table["cache_dir"] = folder / table["cache_dir"]
+        if "model" in table and (table["model"][0] == "." or os.path.exists(folder / table["model"])):  # noqa: PTH110
+            table["model"] = str(folder / table["model"])
+    return table
+
+
+def _refuse_misplaced(key: str, source: str, here: list[str]) -> None:
+    places = dict.fromkeys(attrs.fields_dict(Request), "in each request, or as a flag")
+    places |= dict.fromkeys(_ENGINE_KEYS, "at the top of the config, above any [table]")
+    places |= dict.fromkeys(_SESSION_KEYS, "under [session], or in create_session")
+    match = nearest(normal_key(key), {*places, *here})
+    if match is None or key in here:
+        raise ConfigError(
+            f"{source}: unknown setting '{key}'. The settings are: {', '.join(_allowed(here))}."
+        )
+    if match == key:
+        raise ConfigError(f"{source}: '{key}' belongs {places[key]}.")
+    place = "" if match in here else f" It belongs {places[match]}."
+    raise ConfigError(f"{source}: unknown setting '{key}'. Did you mean '{match}'?{place}")
+
+
+def _allowed(keys: list[str]) -> list[str]:
+    return [key for key in keys if key not in _TABLES]

@@ -1,0 +1,132 @@
+"""From settings to an engine."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import attrs
+
+from infermux.contract.backend import Backend, LoadRequest
+from infermux.contract.errors import ConfigError, ModelError, reraised_as
+from infermux.contract.fields import nearest, normal_key, parse, parse_fields
+from infermux.contract.protocols import Engine, Progress
+from infermux.loading import machine
+from infermux.loading.config import Config, read_config
+from infermux.loading.registry import Registry
+from infermux.loading.selection import Selection, first_that_runs
+from infermux.models.layout import CHECKPOINT, side_files, weight_files
+from infermux.models.store import ModelStore
+
+T = TypeVar("T")
+
+
+def load(
+    model: str | os.PathLike[str] | None = None,
+    *,
+    config: str | os.PathLike[str] | None = None,
+    on_progress: Progress | None = None,
+    **settings: Any,
+) -> Engine:
+    """Load a model, downloading and converting it on first use.
+
+    `settings` win over `INFERMUX_*` variables, which win over the TOML file `config`. They have the file's
+    names, its tables `session`, `backends` and `targets` included. `on_progress(stage, done, total)`
+    follows downloads and conversions.
+    """
+    return load_engine(read_config(config, {"model": model, **settings}), Registry.installed(), on_progress)
+
+
+def load_engine(config: Config, registry: Registry, on_progress: Progress | None = None) -> Engine:
+    return _with_request(
+        config, registry, on_progress, lambda backend, request: backend.create_engine(request)
+    )
+
+
+def convert(config: Config, registry: Registry, on_progress: Progress | None = None) -> Path:
+    """The cache's folder with the checkpoint in the chosen backend's own format."""
+
+    def run(backend: Backend, request: LoadRequest) -> Path:
+        if request.model.format != CHECKPOINT:
+            raise ModelError(f"{request.model.name} is already in the {request.model.format} format.")
+        return backend.convert(request)
+
+    return _with_request(config, registry, on_progress, run)
+
+
+def backend_options(config: Config, registry: Registry) -> dict[str, Any]:
+    """Each installed backend's options, checked whether or not that backend is the one to run."""
+    tables: dict[str, dict[str, Any]] = {name: {} for name in registry.backends}
+    for layer in config.layers:
+        for name, table in layer.backends.items():
+            source = f"{layer.source}, [backends.{name}]"
+            if name not in registry.backends:
+                # One config serves many machines, and another may have that plugin.
+                if name not in registry.names and (match := nearest(name, registry.names, cutoff=0.75)):
+                    raise ConfigError(f"{source}: no such backend. Did you mean '{match}'?")
+                continue
+            cls = registry.backends[name].options
+            tables[name] |= parse_fields(cls, table, source)
+            for key in table:
+                if not layer.trusted and attrs.fields_dict(cls)[key].metadata.get("loads_native_code"):
+                    raise ConfigError(
+                        f"{source}: '{key}' loads native code, so it is refused in a file that was only found "
+                        "in the working folder. If you trust the file, name it with --config or config=."
+                    )
+    return tables
+
+
+class _CallbackFailed(BaseException):
+    """Carries the exception of a user's callback past the handlers that name a runtime's."""
+
+
+def _with_request(
+    config: Config, registry: Registry, on_progress: Progress | None, use: Callable[[Backend, LoadRequest], T]
+) -> T:
+    options = backend_options(config, registry)
+
+    def progress(stage: str, done: int, total: int) -> None:
+        try:
+            if on_progress is not None:
+                on_progress(stage, done, total)
+        except Exception as error:
+            raise _CallbackFailed(error) from None
+
+    def attempt(selection: Selection) -> T:
+        backend, settings = selection.backend, selection.settings
+        with reraised_as(ModelError, f"The {backend.name} backend cannot load {settings.model}"):
+            checked = parse(backend.options, options[normal_key(backend.name)], f"[backends.{backend.name}]")
+            _fetch(selection, progress)
+            request = LoadRequest(
+                settings=settings,
+                model=selection.source.describe(selection.model),
+                backend=backend.name,
+                device=selection.device,
+                threads=settings.threads or machine.default_threads(),
+                kv_cache_bytes=settings.kv_cache_bytes or machine.default_kv_cache_bytes(),
+                options=checked,
+                store=ModelStore(settings.cache_dir),
+                progress=progress,
+                session_defaults=config.session,
+                reason=selection.reason,
+                skipped=selection.skipped,
+            )
+            return use(backend, request)
+
+    try:
+        return first_that_runs(config, registry, attempt)
+    except _CallbackFailed as failure:
+        error = failure.args[0]
+    raise error
+
+
+def _fetch(selection: Selection, progress: Progress) -> None:
+    source, model, backend = selection.source, selection.model, selection.backend
+    source.fetch(side_files(model, source.files), progress)
+    if model.format == CHECKPOINT:
+        files = source.describe(model)
+        if files.find("config.json") is None:
+            raise ModelError(f"{source.name} has no config.json beside its weights.")
+        backend.check_checkpoint(source.name, files.read_json("config.json"))
+    more = backend.select_files(str(model.main), sorted(source.files))
+    source.fetch([*more, *weight_files(model, source.files)], progress)

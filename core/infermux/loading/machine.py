@@ -1,0 +1,52 @@
+"""What this process may use of the machine, inside a container too."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+
+import psutil
+
+
+def default_threads(root: Path = Path("/")) -> int:
+    """The physical cores, or fewer where the affinity mask or a CPU quota allows fewer."""
+    limits = [_physical_cores(root)]
+    for group in _control_groups(root, "cpu"):
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with suppress(OSError, ValueError):  # Absent, or "max".
+                quota, period = map(int, " ".join((group / name).read_text() for name in names).split())
+                if quota > 0:
+                    limits.append(math.floor(quota / period))
+    return max(1, min(limits))
+
+
+def default_kv_cache_bytes(root: Path = Path("/")) -> int:
+    """A quarter of the memory."""
+    limits = [int(psutil.virtual_memory().total)]
+    for group in _control_groups(root, "memory"):
+        for name in ("memory.max", "memory.limit_in_bytes"):
+            with suppress(OSError, ValueError):
+                limits.append(int((group / name).read_text()))
+    return min(limits) // 4
+
+
+def _physical_cores(root: Path) -> int:
+    if not hasattr(os, "sched_getaffinity"):
+        return int(psutil.cpu_count(logical=False) or 1)
+    cores = set()
+    for cpu in os.sched_getaffinity(0):
+        siblings = root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"
+        cores.add(siblings.read_text() if siblings.exists() else str(cpu))
+    return len(cores)
+
+
+def _control_groups(root: Path, controller: str) -> Iterator[Path]:
+    """The folders of this process's Linux control group and its ancestors, in either version's layout."""
+    membership = root / "proc/self/cgroup"
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            group = PurePosixPath(path.lstrip("/"))
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            yield from (mount / folder for folder in (group, *group.parents))

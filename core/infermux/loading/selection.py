@@ -1,0 +1,114 @@
+"""Chooses the backend, the device and the model's files, and says why. It downloads no weights."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import attrs
+
+from infermux.contract.backend import Backend, Device
+from infermux.contract.errors import BackendUnavailableError, DeviceUnavailableError, ModelError
+from infermux.contract.fields import normal_key, suggest
+from infermux.contract.settings import EngineSettings
+from infermux.loading.config import Config
+from infermux.loading.registry import Registry, State
+from infermux.models.layout import Found, choose_model
+from infermux.models.sources import Source, open_source
+
+T = TypeVar("T")
+_UNAVAILABLE = (BackendUnavailableError, DeviceUnavailableError)
+
+
+@attrs.frozen(kw_only=True)
+class Selection:
+    settings: EngineSettings
+    backend: Backend
+    device: Device
+    source: Source
+    model: Found
+    reason: str
+    skipped: tuple[str, ...]
+
+
+def first_that_runs(config: Config, registry: Registry, use: Callable[[Selection], T]) -> T:
+    """`use` the first of the config's targets that this machine can run, or else its plain settings."""
+    if not (targets := config.targets):
+        return use(_select(config.settings, registry, ()))
+    skipped: list[str] = []
+    kinds = set()
+    for number, target in enumerate(targets, 1):
+        try:
+            return use(_select(target, registry, tuple(skipped)))
+        except _UNAVAILABLE as error:
+            skipped.append(f"target {number} ({target.backend} on {target.device}): {error}")
+            kinds.add(type(error))
+    kind = DeviceUnavailableError if DeviceUnavailableError in kinds else BackendUnavailableError
+    raise kind("\n  ".join(["No target can run on this machine.", *skipped]))
+
+
+def _select(settings: EngineSettings, registry: Registry, skipped: tuple[str, ...]) -> Selection:
+    is_auto = settings.backend == "auto"
+    source = None
+    passed_over: list[Exception] = []
+    for name in _by_priority(registry) if is_auto else [normal_key(settings.backend)]:
+        try:
+            device = _device(name, settings.device, registry)
+        except _UNAVAILABLE as error:
+            passed_over.append(error)
+            continue
+        backend = registry.backends[name]
+        source = source or open_source(settings, {f for b in registry.backends.values() for f in b.formats})
+        models = source.models()
+        if model := choose_model(models, backend.formats, source.name):
+            reason = f"auto: the first ready backend for {model.format} models on {device.name}."
+            return Selection(
+                settings=settings,
+                backend=backend,
+                device=device,
+                source=source,
+                model=model,
+                reason=" ".join([reason, *map(str, passed_over)]) if is_auto else "It was asked for by name.",
+                skipped=skipped,
+            )
+        passed_over.append(_wrong_format(backend, source, models, registry))
+    raise _summary(passed_over, settings) if is_auto else passed_over[0]
+
+
+def _by_priority(registry: Registry) -> list[str]:
+    ranked = [(-b.priority, name) for name, b in registry.backends.items() if b.priority is not None]
+    return [name for _, name in sorted(ranked)]
+
+
+def _device(name: str, wanted: str, registry: Registry) -> Device:
+    if name not in registry.names:
+        raise BackendUnavailableError(
+            f"No installed backend is named '{name}'. {suggest(name, registry.names)}"
+        )
+    status = registry.status(name)
+    if status.state is not State.READY:
+        kind = DeviceUnavailableError if status.state is State.NO_DEVICE else BackendUnavailableError
+        raise kind(str(status))
+    family, _, index = wanted.partition(":")
+    matches = [d for d in status.devices if family in ("auto", d.kind, d.name.partition(":")[0])]
+    if int(index or 0) >= len(matches):
+        found = ", ".join(device.name for device in status.devices)
+        raise DeviceUnavailableError(
+            f"{status.name} has no device '{wanted}' here: its runtime and drivers offer only {found}."
+        )
+    return matches[int(index or 0)]
+
+
+def _wrong_format(backend: Backend, source: Source, models: list[Found], registry: Registry) -> ModelError:
+    held = sorted({model.format for model in models})
+    able = [other.name for other in registry.backends.values() if set(other.formats).intersection(held)]
+    remedy = f"Use the backend {' or '.join(able)}" if able else "Install a plugin for that format"
+    return ModelError(
+        f"{backend.name} loads {' and '.join(backend.formats)} models, and {source.name} is in the "
+        f"{' and '.join(held)} format. {remedy}, or the original checkpoint."
+    )
+
+
+def _summary(errors: list[Exception], settings: EngineSettings) -> Exception:
+    kinds = {type(error) for error in errors}
+    kind = DeviceUnavailableError if DeviceUnavailableError in kinds else BackendUnavailableError
+    heading = f"No backend can run {settings.model} on device '{settings.device}'."
+    return kind(" ".join([heading, *map(str, errors)]))

@@ -1,0 +1,1 @@
+"""Finding, reading, describing and quantising models."""

@@ -1,0 +1,85 @@
+"""Finds the models in a list of file names, which may be a folder's or a hub repository's."""
+
+from collections.abc import Collection, Sequence
+from pathlib import PurePosixPath
+
+import attrs
+
+from infermux.contract.errors import ModelError
+from infermux.contract.files import SIDE_FILES
+
+CHECKPOINT = "safetensors"
+_INDEX = "model.safetensors.index.json"
+KNOWN_FORMATS = (CHECKPOINT, "onnx", "openvino")
+
+
+@attrs.frozen(order=True)
+class Found:
+    main: PurePosixPath
+    format: str
+
+
+def find_models(
+    files: Collection[str], variant: str | None, more_formats: Collection[str] = ()
+) -> list[Found]:
+    """The models that `variant` names. One at its top hides those in subfolders."""
+    wanted = PurePosixPath(variant or ".")
+    models = []
+    for path in map(PurePosixPath, files):
+        if path.is_relative_to(wanted) and (name := _format_of(path, files, more_formats)):
+            models.append(Found(path, name))
+    return sorted([model for model in models if model.main.parent == wanted] or models)
+
+
+def choose_model(models: Sequence[Found], formats: Sequence[str], name: str) -> Found | None:
+    """The one model that a backend with these `formats` should load, if it can load any."""
+    usable = [model for model in models if model.format in formats]
+    if not usable:
+        return None
+    folders = [model.main.parent for model in usable]
+    best = min(formats.index(model.format) for model in usable)
+    rivals = usable if len(set(folders)) > 1 else [m for m in usable if m.format == formats[best]]
+    if len(rivals) > 1:
+        choices = ", ".join(
+            str(m.main if folders.count(m.main.parent) > 1 else m.main.parent) for m in rivals
+        )
+        raise ModelError(f"{name} holds several models. Set variant to one of: {choices}")
+    return rivals[0]
+
+
+def side_files(model: Found, files: Collection[str]) -> list[str]:
+    """The nearest of each side file, from the model's folder up to the top."""
+    nearest = (
+        next((str(folder / name) for folder in model.main.parents if str(folder / name) in files), None)
+        for name in SIDE_FILES
+    )
+    return [name for name in nearest if name]
+
+
+def weight_files(model: Found, files: Collection[str]) -> list[str]:
+    """The files that hold the weights, with the main file last."""
+    main = model.main
+    siblings = sorted(path for path in map(PurePosixPath, files) if path.parent == main.parent)
+    parts: list[PurePosixPath] = []
+    if main.name == _INDEX:
+        parts = [path for path in siblings if path.match("model*.safetensors")]
+    elif model.format == "openvino":
+        parts = [main.with_suffix(".bin")]
+    elif model.format == "onnx":
+        # External data is usually named after its graph: model.onnx.data, model.onnx_data_1.
+        parts = [path for path in siblings if path != main and path.name.startswith(main.name)]
+        parts += [path for path in siblings if path.suffix == ".data" and ".onnx" not in path.name]
+    return [str(path) for path in (*parts, main)]
+
+
+def _format_of(path: PurePosixPath, files: Collection[str], more_formats: Collection[str]) -> str | None:
+    if path.name == "model.safetensors":
+        return CHECKPOINT
+    if path.name == _INDEX and str(path.with_name("model.safetensors")) not in files:
+        return CHECKPOINT
+    if path.suffix == ".onnx":
+        return "onnx"
+    if path.suffix == ".xml" and str(path.with_suffix(".bin")) in files and "tokenizer" not in path.name:
+        return "openvino"
+    extension = path.suffix.removeprefix(".")
+    return extension if extension in more_formats and extension not in KNOWN_FORMATS else None

@@ -1,0 +1,102 @@
+"""Rounds weights to 8 or 4 bits, a band of rows at a time so that temporaries stay in the CPU's cache."""
+
+from collections.abc import Iterator
+
+import attrs
+import numpy as np
+from numpy.typing import NDArray
+
+from infermux.contract.errors import ModelError
+from infermux.contract.protocols import Floats
+
+_BAND_VALUES = 1 << 17
+# Shares of a group's range to try: clipping the extremes makes the steps finer for the rest.
+_INT4_RANGES = (1.0, 0.96, 0.92, 0.88)
+
+
+@attrs.frozen(kw_only=True)
+class Quantized:
+    """`weights ≈ (values - zero_points) * scales`, in groups along each row, which is padded with zeros."""
+
+    #: `[rows, groups, group size]`
+    values: NDArray[np.int8]
+    #: `[rows, groups]`
+    scales: Floats
+    #: `[rows, groups]`, or `None` for zeros.
+    zero_points: NDArray[np.int8] | None = None
+
+
+def quantize_int8(weights: Floats, group_size: int | None = None) -> Quantized:
+    """Symmetric, from -127 to 127. Without `group_size`, each row is one group."""
+    groups = _grouped(weights, group_size or weights.shape[1])
+    values = np.empty(groups.shape, np.int8)
+    scales = np.empty(groups.shape[:2], np.float32)
+    for band in _bands(groups):
+        largest = np.abs(groups[band]).max(axis=-1)
+        scales[band] = np.where(largest > 1e-30, largest / 127, 1)
+        values[band] = np.rint(groups[band] / scales[band][..., None])
+    return Quantized(values=values, scales=scales)
+
+
+def quantize_int4(weights: Floats, group_size: int) -> Quantized:
+    """Asymmetric, from 0 to 15, with each group's scale searched for the least squared error."""
+    groups = _grouped(weights, group_size)
+    values = np.empty(groups.shape, np.int8)
+    scales = np.empty(groups.shape[:2], np.float32)
+    zero_points = np.empty(groups.shape[:2], np.int8)
+    for band in _bands(groups):
+        # One group a column: NumPy reduces much faster across rows than along short ones.
+        columns = np.ascontiguousarray(groups[band].reshape(-1, group_size).T)
+        scale, zero = _search_int4(columns)
+        values[band] = (_steps(columns, scale, zero) + zero).T.reshape(groups[band].shape)
+        scales[band] = scale.reshape(scales[band].shape)
+        zero_points[band] = zero.reshape(scales[band].shape)
+    return Quantized(values=values, scales=scales, zero_points=zero_points)
+
+
+def pack_nibbles(values: NDArray[np.int8]) -> NDArray[np.uint8]:
+    """Two 4-bit values a byte along the last axis, the first in the low half."""
+    if values.shape[-1] % 2:
+        values = np.concatenate([values, np.zeros_like(values[..., :1])], axis=-1)
+    unsigned = values.view(np.uint8)
+    return unsigned[..., 0::2] | (unsigned[..., 1::2] << 4)
+
+
+def to_float16(weights: Floats) -> NDArray[np.float16]:
+    if max(weights.max(), -weights.min()) > np.finfo(np.float16).max:
+        raise ModelError("Some weights are too large for float16. Use weights='float32' or 'int8'.")
+    return weights.astype(np.float16)
+
+
+def _search_int4(columns: Floats) -> tuple[Floats, Floats]:
+    low, high = np.minimum(columns.min(axis=0), 0), np.maximum(columns.max(axis=0), 0)
+    span = np.maximum(high - low, np.float32(1e-30))
+    zero = np.rint(-15 * low / span)
+    best_scale, best_error = span / 15, np.full_like(span, np.inf)
+    for share in _INT4_RANGES:
+        steps = _steps(columns, span * (share / 15), zero)
+        # The least-squares scale for these roundings.
+        fitted = (steps * columns).sum(axis=0) / np.maximum((steps * steps).sum(axis=0), 1)
+        scale = np.where(fitted > 0, fitted, best_scale)
+        error = np.square(_steps(columns, scale, zero) * scale - columns).sum(axis=0)
+        best_scale, best_error = (
+            np.where(error < best_error, scale, best_scale),
+            np.minimum(error, best_error),
+        )
+    return best_scale, zero
+
+
+def _steps(columns: Floats, scale: Floats, zero: Floats) -> Floats:
+    steps: Floats = np.minimum(np.maximum(np.rint(columns / scale), -zero), 15 - zero)
+    return steps
+
+
+def _grouped(weights: Floats, group_size: int) -> Floats:
+    if padding := -weights.shape[1] % group_size:
+        weights = np.pad(weights, [(0, 0), (0, padding)])
+    return weights.reshape(len(weights), -1, group_size)
+
+
+def _bands(groups: Floats) -> Iterator[slice]:
+    rows = max(1, _BAND_VALUES // groups[0].size)
+    return (slice(start, start + rows) for start in range(0, len(groups), rows))

@@ -1,0 +1,108 @@
+"""All that the author of a backend needs. The built-in plugins import nothing else."""
+
+from infermux.contract.backend import Backend, Device, LoadRequest
+from infermux.contract.decoder import Cache, CacheSpec, Decoder, DecoderInfo, Step
+from infermux.contract.errors import (
+    BackendUnavailableError,
+    CacheFullError,
+    CancelledError,
+    ClosedError,
+    ConfigError,
+    ContextOverflowError,
+    DeviceUnavailableError,
+    InferenceError,
+    InfermuxError,
+    InputError,
+    ModelAccessError,
+    ModelError,
+    SessionBusyError,
+    UnsupportedFeatureError,
+)
+from infermux.contract.fields import setting
+from infermux.contract.files import ModelFiles, Store
+from infermux.contract.hooks import hookimpl
+from infermux.contract.operations import (
+    Activation,
+    Architecture,
+    Attention,
+    Linear,
+    Matrix,
+    Norm,
+    Operations,
+    require_handled,
+)
+from infermux.contract.protocols import Engine, Floats, Session, Tokenizer
+from infermux.contract.results import Candidate, Chunk, EngineInfo, Feature, Message, Response, TokenLogprob
+from infermux.contract.settings import EngineSettings
+from infermux.engine.engine import DecoderEngine
+from infermux.models.conversion import (
+    convert_checkpoint,
+    read_architecture,
+    require_activations,
+    require_convertible,
+    require_weights,
+)
+from infermux.models.quantize import Quantized, pack_nibbles, quantize_int4, quantize_int8, to_float16
+from infermux.text.assets import TextAssets, read_text_assets
+
+__all__ = [
+    "Activation",
+    "Architecture",
+    "Attention",
+    "Backend",
+    "BackendUnavailableError",
+    "Cache",
+    "CacheFullError",
+    "CacheSpec",
+    "CancelledError",
+    "Candidate",
+    "Chunk",
+    "ClosedError",
+    "ConfigError",
+    "ContextOverflowError",
+    "Decoder",
+    "DecoderEngine",
+    "DecoderInfo",
+    "Device",
+    "DeviceUnavailableError",
+    "Engine",
+    "EngineInfo",
+    "EngineSettings",
+    "Feature",
+    "Floats",
+    "InferenceError",
+    "InfermuxError",
+    "InputError",
+    "Linear",
+    "LoadRequest",
+    "Matrix",
+    "Message",
+    "ModelAccessError",
+    "ModelError",
+    "ModelFiles",
+    "Norm",
+    "Operations",
+    "Quantized",
+    "Response",
+    "Session",
+    "SessionBusyError",
+    "Step",
+    "Store",
+    "TextAssets",
+    "TokenLogprob",
+    "Tokenizer",
+    "UnsupportedFeatureError",
+    "convert_checkpoint",
+    "hookimpl",
+    "pack_nibbles",
+    "quantize_int4",
+    "quantize_int8",
+    "read_architecture",
+    "read_text_assets",
+    "require_activations",
+    "require_convertible",
+    "require_handled",
+    "require_weights",
+    "setting",
+    "to_float16",
+]

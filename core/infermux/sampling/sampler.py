@@ -1,0 +1,67 @@
+"""Draws one candidate's tokens: bias and penalties, temperature, filters, then Gumbel-max."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from infermux.contract.errors import ConfigError
+from infermux.contract.protocols import Floats
+from infermux.contract.settings import SamplingOptions
+from infermux.sampling.filters import survivors
+from infermux.sampling.logprobs import require_numbers
+from infermux.sampling.noise import gumbel
+
+
+class Sampler:
+    def __init__(
+        self,
+        options: SamplingOptions,
+        *,
+        seed: int,
+        candidate: int = 0,
+        draws: int = 0,
+        history: Sequence[int] = (),
+        reply: Sequence[int] = (),
+    ) -> None:
+        """`draws` were made earlier under this seed; `reply` is the part of `history` being continued."""
+        self._options = options
+        self._key = (seed, candidate)
+        self._draws = draws
+        self._seen = set(history)
+        self._reply_counts = Counter(reply)
+        self._repeats = options.repetition_penalty not in (None, 1.0)
+        self._counts = bool(options.presence_penalty or options.frequency_penalty)
+
+    def sample(self, logits: Floats) -> int:
+        token = int(logits.argmax())
+        require_numbers(logits[token])
+        # Extreme options may overflow to -inf, which only rules a token out.
+        with np.errstate(over="ignore", under="ignore"):
+            if self._options.logit_bias or self._repeats or self._counts:
+                logits = self._adjusted(logits)
+                token = int(logits.argmax())
+                if not np.isfinite(logits[token]):
+                    raise ConfigError("logit_bias and the penalties leave no token with a finite score.")
+            if temperature := self._options.temperature:
+                scores = (logits - logits[token]) * np.float32(min(max(1 / temperature, 1e-30), 1e30))
+                ids = survivors(scores, self._options)
+                token = int(ids[(scores[ids] + gumbel(*self._key, self._draws, ids)).argmax()])
+        self._draws += 1
+        self._seen.add(token)
+        self._reply_counts[token] += 1
+        return token
+
+    def _adjusted(self, logits: Floats) -> Floats:
+        options = self._options
+        logits = logits.copy()
+        if options.logit_bias:
+            logits[list(options.logit_bias)] += list(options.logit_bias.values())
+        if self._repeats and (penalty := options.repetition_penalty):
+            ids = np.fromiter(self._seen, np.intp)
+            logits[ids] *= np.where(logits[ids] > 0, 1 / penalty, penalty)
+        if self._counts:
+            ids = np.fromiter(self._reply_counts, np.intp)
+            counts = np.fromiter(self._reply_counts.values(), np.float32)
+            logits[ids] -= (options.presence_penalty or 0) + (options.frequency_penalty or 0) * counts
+        return logits

@@ -1,0 +1,95 @@
+"""What a model's side files say about its text: tokenizer, chat template, window and sampling defaults."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+from infermux.contract.errors import ConfigError, ModelError, reraised_as
+from infermux.contract.fields import parse_fields
+from infermux.contract.files import ModelFiles
+from infermux.contract.protocols import Tokenizer
+from infermux.contract.settings import SamplingOptions
+from infermux.text.tokenizer import JsonTokenizer
+
+_WINDOW_KEYS = ("max_position_embeddings", "n_positions", "context_length", "max_seq_len", "seq_length")
+
+
+@attrs.frozen(kw_only=True)
+class TextAssets:
+    """A model's handling of text. A plugin whose format holds these itself builds its own."""
+
+    tokenizer: Tokenizer
+    #: Whether a prompt starts with the begin token even where no template writes it.
+    adds_bos: bool = False
+    chat_template: str | None = None
+    #: What the template may print, such as `bos_token`.
+    template_variables: Mapping[str, Any] = attrs.Factory(dict)
+    #: Sampling options by name.
+    sampling_defaults: Mapping[str, Any] = attrs.Factory(dict)
+    #: The longest sequence that the model was trained for.
+    window: int | None = None
+
+
+def read_text_assets(model: ModelFiles) -> TextAssets:
+    """The assets in the side files that transformers and the runtimes' exporters write."""
+    path = model.find("tokenizer.json")
+    if path is None:
+        raise ModelError(f"{model.name} has no tokenizer.json. Put the original model's beside {model.path}.")
+    with reraised_as(ModelError, f"The config files of {model.name} are malformed"):
+        genai = model.read_json("genai_config.json")
+        generation = model.read_json("generation_config.json") or _search_options(genai)
+        config = genai.get("model", {}) | model.read_json("config.json")
+        config |= config.get("text_config") or {}
+        tokenizer_config = model.read_json("tokenizer_config.json")
+        tokens = _special_tokens(model.read_json("special_tokens_map.json")) | _special_tokens(
+            tokenizer_config
+        )
+        end_ids = generation.get("eos_token_id", config.get("eos_token_id"))
+        ends = [*(end_ids if isinstance(end_ids, list) else [end_ids]), tokens.get("eos_token")]
+        tokenizer = JsonTokenizer(
+            path,
+            bos=tokens.get("bos_token", config.get("bos_token_id")),
+            eos=[end for end in ends if end is not None],
+        )
+        return TextAssets(
+            tokenizer=tokenizer,
+            adds_bos=tokenizer.adds_bos or bool(tokenizer_config.get("add_bos_token")),
+            chat_template=_chat_template(model, tokenizer_config),
+            template_variables=tokens,
+            sampling_defaults=_sampling_defaults(generation, model.name),
+            window=next((int(config[key]) for key in _WINDOW_KEYS if config.get(key)), None),
+        )
+
+
+def _special_tokens(config: Mapping[str, Any]) -> dict[str, str]:
+    return {
+        key: value["content"] if isinstance(value, dict) else value
+        for key, value in config.items()
+        if key.endswith("_token") and isinstance(value, str | dict)
+    }
+
+
+def _chat_template(model: ModelFiles, tokenizer_config: Mapping[str, Any]) -> str | None:
+    if path := model.find("chat_template.jinja"):
+        return path.read_text(encoding="utf-8-sig")
+    template = (model.read_json("chat_template.json") or tokenizer_config).get("chat_template")
+    if isinstance(template, list):
+        return next((entry["template"] for entry in template if entry["name"] == "default"), None)
+    return str(template) if template else None
+
+
+def _search_options(genai: Mapping[str, Any]) -> dict[str, Any]:
+    search = dict(genai.get("search", {}))
+    if not search.get("do_sample"):
+        search.pop("top_k", None)  # The builder writes 50 where the model said nothing.
+    return search
+
+
+def _sampling_defaults(generation: Mapping[str, Any], name: str) -> dict[str, Any]:
+    keys = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+    try:
+        given = parse_fields(SamplingOptions, {key: generation.get(key) for key in keys}, name)
+    except ConfigError as error:
+        raise ModelError(f"The model's generation config is wrong. {error}") from None
+    return {"temperature": 1.0} | given if generation.get("do_sample") else given | {"temperature": 0.0}

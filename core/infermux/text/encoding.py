@@ -1,0 +1,63 @@
+"""Encodes text that continues other tokens, and keeps users' text apart from control tokens."""
+
+import re
+import secrets
+
+from infermux.contract.protocols import Tokenizer
+
+# Stands for a control token's spelling inside a user's text. The random part cannot be forged.
+_MARK = f"\ufdd0{secrets.randbelow(10**12)}\ufdd1"
+_ESCAPED = re.compile(f"{_MARK}([0-9]+)\ufdd1")
+
+
+def control_text(tokenizer: Tokenizer, token: int) -> str:
+    """The spelling of a control token, and nothing for any other token."""
+    return "" if tokenizer.decode([token]) else tokenizer.decode([token], skip_special_tokens=False)
+
+
+def encode_after(tokenizer: Tokenizer, previous: int | None, text: str, *, special: bool = True) -> list[int]:
+    """The ids of `text` where it follows the token `previous`, or starts a prompt.
+
+    SentencePiece puts a space before whatever it encodes, so this encodes behind an anchor and drops it.
+    """
+    if previous is not None and text:
+        control = control_text(tokenizer, previous) if special else ""
+        for anchor in (control, "\n", "\x01"):
+            if lead := tokenizer.encode(anchor, special=special):
+                ids = tokenizer.encode(anchor + text, special=special)
+                if ids[: len(lead)] == lead:
+                    return ids[len(lead) :]
+    return tokenizer.encode(text, special=special)
+
+
+def escape(tokenizer: Tokenizer, text: str) -> str:
+    """`text`, with what would be read as control tokens hidden until `encode_escaped`."""
+    controls = _controls_in(tokenizer, text)
+    if not controls:
+        return text
+    return _any_of(controls).sub(lambda match: f"{_MARK}{controls[match[0]]}\ufdd1", text)
+
+
+def encode_escaped(tokenizer: Tokenizer, previous: int | None, text: str) -> list[int]:
+    """`encode_after`, with what `escape` hid as plain text."""
+    if _MARK not in text:
+        return encode_after(tokenizer, previous, text)
+    controls = _controls_in(tokenizer, text)
+    ids: list[int] = []
+    for piece in _any_of(controls).split(text) if controls else [text]:
+        last = ids[-1] if ids else previous
+        if piece in controls:
+            ids.append(controls[piece])
+        else:
+            plain = _ESCAPED.sub(lambda match: control_text(tokenizer, int(match[1])), piece)
+            ids += encode_after(tokenizer, last, plain, special=plain == piece)
+    return ids
+
+
+def _controls_in(tokenizer: Tokenizer, text: str) -> dict[str, int]:
+    spellings = {control_text(tokenizer, token): token for token in set(tokenizer.encode(text))}
+    return {spelling: token for spelling, token in spellings.items() if spelling}
+
+
+def _any_of(spellings: dict[str, int]) -> re.Pattern[str]:
+    return re.compile(f"({'|'.join(map(re.escape, sorted(spellings, key=len, reverse=True)))})")

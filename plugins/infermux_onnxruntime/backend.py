@@ -1,0 +1,36 @@
+"""What the registry sees. The runtime is imported only when it is needed."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from infermux.plugin import Backend, Device, Engine, LoadRequest, require_convertible
+from infermux_onnxruntime.options import OnnxRuntimeOptions
+
+
+class OnnxRuntimeBackend(Backend):
+    name = "onnxruntime"
+    api_version = (1, 0)
+    formats = ("onnx", "safetensors")
+    options = OnnxRuntimeOptions
+    install_hint = "pip install onnxruntime"
+    priority = 20
+
+    def devices(self) -> list[Device]:
+        from infermux_onnxruntime.runtime import ort
+
+        return [Device(name="cpu", kind="cpu", description=f"CPUExecutionProvider {ort.__version__}")]
+
+    def check_checkpoint(self, name: str, config: Mapping[str, Any]) -> None:
+        export = f"optimum-cli export onnx -m {name} --task text-generation-with-past OUT"
+        require_convertible(name, config, f"Export it, and load the folder OUT: {export}")
+
+    def convert(self, request: LoadRequest) -> Path:
+        from infermux_onnxruntime.convert import convert
+
+        return convert(request)
+
+    def create_engine(self, request: LoadRequest) -> Engine:
+        from infermux_onnxruntime.engine import OnnxRuntimeEngine
+
+        return OnnxRuntimeEngine(request)

@@ -1,0 +1,58 @@
+"""Runs any decoder-only ONNX graph with a KV cache."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from infermux.plugin import CacheSpec, Decoder, DecoderInfo, Feature, Floats, Step
+from infermux_onnxruntime.cache import Array, ConcatenatingCache, InPlaceCache, OnnxCache
+from infermux_onnxruntime.runtime import ort
+from infermux_onnxruntime.survey import Survey
+
+
+class OnnxDecoder(Decoder[OnnxCache]):
+    def __init__(self, session: ort.InferenceSession, survey: Survey) -> None:
+        self._session = session
+        self._survey = survey
+        self.info = DecoderInfo(
+            vocab_size=survey.vocab_size,
+            weights=survey.weights,
+            cache_bytes_per_token=sum(t.heads * t.head_size * t.dtype.itemsize for t in survey.cache),
+            features={
+                Feature.FORK,
+                Feature.REWIND,
+                *([Feature.MULTI_ROW_LOGITS] if survey.has_all_rows else []),
+            },
+            # Other exporters' graphs compute logits for every token of a step.
+            preferred_step_tokens=256 if "logit_rows" in survey.inputs else 128,
+        )
+
+    def new_cache(self, spec: CacheSpec) -> OnnxCache:
+        kind = InPlaceCache if self._survey.appends_in_place else ConcatenatingCache
+        return kind(self._session, self._survey.cache, spec.max_tokens)
+
+    def forward(self, steps: Sequence[Step[OnnxCache]]) -> list[Floats]:
+        return [self._run(step) for step in steps]
+
+    def close(self) -> None:
+        del self._session
+
+    def _run(self, step: Step[OnnxCache]) -> Floats:
+        feeds = {name: np.asarray(_feed(name, step), dtype) for name, dtype in self._survey.inputs.items()}
+        logits = step.cache.run(feeds, len(step.tokens))[0]
+        return logits[len(logits) - step.logit_rows :].astype(np.float32, copy=False)
+
+
+def _feed(name: str, step: Step[OnnxCache]) -> Array:
+    start, count = step.cache.length, len(step.tokens)
+    match name:
+        case "input_ids":
+            return np.array([step.tokens])
+        case "attention_mask":
+            return np.ones((1, start + count), np.int64)
+        case "position_ids":
+            return np.arange(start, start + count)[None]
+        case "logit_rows":
+            return np.arange(count - max(1, step.logit_rows), count)
+        case _:  # use_cache_branch
+            return np.array([start > 0])

@@ -1,0 +1,11 @@
+"""The one place that imports ONNX Runtime, with its telemetry off."""
+
+import os
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Read once, when the runtime starts.
+
+import onnxruntime as ort
+
+ort.disable_telemetry_events()  # For a program that imported it first.
+
+__all__ = ["ort"]

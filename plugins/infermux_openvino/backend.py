@@ -1,0 +1,37 @@
+"""What the registry sees. The runtime is imported only when it is needed."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from infermux.plugin import Backend, Device, Engine, LoadRequest, require_convertible
+from infermux_openvino.options import OpenVINOOptions
+
+
+class OpenVINOBackend(Backend):
+    name = "openvino"
+    api_version = (1, 0)
+    formats = ("openvino", "safetensors")
+    options = OpenVINOOptions
+    install_hint = 'pip install "openvino>=2026.4"'
+    priority = 10
+
+    def devices(self) -> list[Device]:
+        from infermux_openvino.runtime import ov
+
+        name = ov.Core().get_property("CPU", "FULL_DEVICE_NAME")
+        return [Device(name="cpu", kind="cpu", description=name.strip())]
+
+    def check_checkpoint(self, name: str, config: Mapping[str, Any]) -> None:
+        export = f"optimum-cli export openvino -m {name} --task text-generation-with-past OUT"
+        require_convertible(name, config, f"Export it, and load the folder OUT: {export}")
+
+    def convert(self, request: LoadRequest) -> Path:
+        from infermux_openvino.convert import convert
+
+        return convert(request)
+
+    def create_engine(self, request: LoadRequest) -> Engine:
+        from infermux_openvino.engine import OpenVINOEngine
+
+        return OpenVINOEngine(request)

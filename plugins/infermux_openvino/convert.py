@@ -1,0 +1,28 @@
+"""Converts a checkpoint to OpenVINO IR, once."""
+
+from pathlib import Path
+
+from infermux.plugin import Architecture, LoadRequest, ModelError, convert_checkpoint
+from infermux_openvino.operations import build_model
+from infermux_openvino.runtime import ov
+
+MODEL_FILE = "openvino_model.xml"
+# Raise this whenever `operations` would build another graph.
+_GRAPH_VERSION = "1"
+
+
+def convert(request: LoadRequest) -> Path:
+    weights = "int8" if request.settings.weights == "auto" else request.settings.weights
+
+    def write(architecture: Architecture, folder: Path) -> None:
+        model = build_model(architecture, weights)
+        try:
+            ov.save_model(model, folder / MODEL_FILE, compress_to_fp16=False)
+        except RuntimeError as error:  # OpenVINO does not say why a write failed.
+            raise ModelError(
+                f"Cannot write to {folder.parent}. Free some space, or set cache_dir."
+            ) from error
+
+    return convert_checkpoint(
+        request, {"weights": weights, "graph": _GRAPH_VERSION, "runtime": ov.__version__}, write
+    )

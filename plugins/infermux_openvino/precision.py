@@ -1,0 +1,51 @@
+"""What a model's weights are, and the arithmetic that OpenVINO is told to use for them."""
+
+from collections import Counter
+from math import prod
+from typing import Any
+
+from infermux.plugin import LoadRequest, UnsupportedFeatureError, require_activations
+from infermux_openvino.runtime import ov
+
+_TYPE_NAMES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16", "i8": "int8", "u8": "int8"}
+_TYPE_NAMES |= {"i4": "int4", "u4": "int4", "nf4": "int4"}
+_PRECISION = "INFERENCE_PRECISION_HINT"
+_ACTIVATION_GROUP = "DYNAMIC_QUANTIZATION_GROUP_SIZE"
+
+
+def weights_of(model: ov.Model) -> str:
+    sizes: Counter[str] = Counter()
+    for node in model.get_ops():
+        if node.get_type_name() == "Constant" and len(node.shape) > 1:
+            name = node.get_element_type().get_type_name()
+            sizes[_TYPE_NAMES.get(name, name)] += prod(node.shape)
+    # An int4 model keeps some matrices, often the largest, at 8 bits.
+    return "int4" if sizes["int4"] else max(sizes, key=sizes.__getitem__)
+
+
+def precision_properties(request: LoadRequest, weights: str, capabilities: list[str]) -> dict[str, Any]:
+    available = ["float32"]
+    if weights != "float32" and "FP16" in capabilities:
+        available.append("float16")
+    if weights.startswith("int"):
+        available.append("int8")
+    require_activations(request, weights, tuple(available))
+    if weights == "float32":
+        exact = {_PRECISION: ov.Type.f32, "KV_CACHE_PRECISION": ov.Type.f32, _ACTIVATION_GROUP: 0}
+        return exact | {"EXECUTION_MODE_HINT": ov.properties.hint.ExecutionMode.ACCURACY}
+    # The default cache of 8 bits loses accuracy, and is no faster.
+    return {"KV_CACHE_PRECISION": ov.Type.f16} | {
+        "default": {},
+        "float32": {_PRECISION: ov.Type.f32, _ACTIVATION_GROUP: 0},
+        "float16": {_PRECISION: ov.Type.f16, _ACTIVATION_GROUP: 0},
+        "int8": {_PRECISION: ov.Type.f32, _ACTIVATION_GROUP: 32},
+    }[request.settings.activation_data_type]
+
+
+def require_applied(compiled: ov.CompiledModel, properties: dict[str, Any]) -> None:
+    """OpenVINO ignores a hint that it cannot follow."""
+    if _PRECISION in properties and (actual := compiled.get_property(_PRECISION)) != properties[_PRECISION]:
+        raise UnsupportedFeatureError(
+            f"openvino computes in {actual.get_type_name()} on this device, not in "
+            f"{properties[_PRECISION].get_type_name()}. Leave activation_data_type at its default."
+        )

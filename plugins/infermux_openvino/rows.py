@@ -1,0 +1,37 @@
+"""The input that says which tokens' logits are wanted, so that the head skips the rest."""
+
+import numpy as np
+
+from infermux_openvino.runtime import ops, ov
+
+ROWS = "logit_rows"
+_ELEMENTWISE = ("Add", "Convert", "Divide", "Multiply", "Tanh")  # A bias, a scale or a soft cap.
+
+
+def rows_parameter() -> ov.Node:
+    parameter = ops.parameter([-1], np.int64, name=ROWS)
+    parameter.output(0).get_tensor().set_names({ROWS})
+    return parameter
+
+
+def pick_rows(x: ov.Output, rows: ov.Node) -> ov.Output:
+    """`[1, rows, width]`, whether the tokens lie along the first axis (paged) or the second (stateful)."""
+    flat = ops.reshape(x, [1, -1, x.get_partial_shape()[-1].get_length()], special_zero=False)
+    return ops.gather(flat, rows, 1).output(0)
+
+
+def add_rows_input(model: ov.Model) -> None:
+    """Give another exporter's model that input, in memory, where its head can be found."""
+    if any(ROWS in port.get_names() for port in model.inputs):
+        return
+    head = model.output("logits").get_node().input_value(0).get_node()
+    while head.get_type_name() in _ELEMENTWISE:
+        head = head.input_value(0).get_node()
+    if head.get_type_name() != "MatMul":
+        return
+    shape = head.input_value(0).get_partial_shape()
+    if len(shape) == 3 and shape[-1].is_static:
+        rows = rows_parameter()
+        head.input(0).replace_source_output(pick_rows(head.input_value(0), rows))
+        model.add_parameters([rows])
+        model.validate_nodes_and_infer_types()

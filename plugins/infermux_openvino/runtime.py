@@ -1,0 +1,16 @@
+"""The one place that imports OpenVINO, with its telemetry off."""
+
+import sys
+
+# `import openvino` sends an event, unless this package cannot be imported; then it uses a stub.
+_TELEMETRY = "openvino_telemetry"
+_was_imported = _TELEMETRY in sys.modules
+sys.modules.setdefault(_TELEMETRY, None)  # type: ignore[arg-type]
+try:
+    import openvino as ov
+    import openvino.opset13 as ops
+finally:
+    if not _was_imported:
+        del sys.modules[_TELEMETRY]
+
+__all__ = ["ops", "ov"]

@@ -1,0 +1,80 @@
+"""The decoder for models and devices that cannot page: each sequence is the state of its own request."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Self
+
+import numpy as np
+
+from infermux.plugin import Cache, CacheSpec, Decoder, DecoderInfo, Feature, Floats, Step
+from infermux_openvino.inference import Ports
+from infermux_openvino.runtime import ov
+
+
+class StatefulCache(Cache):
+    def __init__(self, compiled: ov.CompiledModel, token_axes: dict[str, int]) -> None:
+        self._compiled = compiled
+        self._token_axes = token_axes
+        self.request = compiled.create_infer_request()
+        self.length = 0
+
+    def fork(self) -> Self:
+        twin = type(self)(self._compiled, self._token_axes)
+        twin._take_state(self, self.length)
+        return twin
+
+    def truncate(self, length: int) -> int:
+        self._take_state(self, length)
+        return length
+
+    def close(self) -> None:
+        del self.request, self._compiled
+
+    def _take_state(self, source: "StatefulCache", length: int) -> None:
+        states = {state.name: state for state in source.request.query_state()}
+        for state in self.request.query_state():
+            kept = np.take(states[state.name].state.data, range(length), axis=self._token_axes[state.name])
+            state.state = ov.Tensor(kept)
+        self.length = length
+
+
+class StatefulDecoder(Decoder[StatefulCache]):
+    def __init__(self, compiled: ov.CompiledModel, model: ov.Model, weights: str) -> None:
+        self._compiled = compiled
+        self._ports = Ports(compiled)
+        shapes = {v.get_info().variable_id: list(v.get_info().data_shape) for v in model.get_variables()}
+        open_axes = {
+            name: [i for i, size in enumerate(shape) if size.is_dynamic] for name, shape in shapes.items()
+        }
+        # Besides the batch, keys and values leave their tokens open. Other state, such as a recurrent
+        # layer's, cannot be cut, so it is replayed.
+        self._token_axes = {name: axes[1] for name, axes in open_axes.items() if len(axes) == 2}
+        can_cut = [Feature.FORK, Feature.REWIND] if len(self._token_axes) == len(shapes) else []
+        values = sum(prod(d.get_length() for d in shapes[name] if d.is_static) for name in self._token_axes)
+        self.info = DecoderInfo(
+            vocab_size=self._ports.vocab_size,
+            weights=weights,
+            cache_bytes_per_token=values * compiled.get_property("KV_CACHE_PRECISION").size,
+            features={Feature.MULTI_ROW_LOGITS, *can_cut},
+        )
+
+    def new_cache(self, spec: CacheSpec) -> StatefulCache:
+        return StatefulCache(self._compiled, self._token_axes)
+
+    def forward(self, steps: Sequence[Step[StatefulCache]]) -> list[Floats]:
+        return [self._run(step) for step in steps]
+
+    def close(self) -> None:
+        del self._compiled, self._ports
+
+    def _run(self, step: Step[StatefulCache]) -> Floats:
+        cache, count = step.cache, len(step.tokens)
+        feeds = {
+            "input_ids": np.array([step.tokens]),
+            "attention_mask": np.ones((1, cache.length + count), np.int64),
+            "position_ids": np.arange(cache.length, cache.length + count)[None],
+            "beam_idx": np.zeros(1, np.int32),
+        }
+        logits = self._ports.infer(cache.request, feeds, list(range(count - step.logit_rows, count)))
+        cache.length += count
+        return logits[: step.logit_rows]

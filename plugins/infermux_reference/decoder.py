@@ -1,0 +1,55 @@
+from collections.abc import Sequence
+from typing import Self
+
+import attrs
+import threadpoolctl
+
+from infermux.plugin import Cache, CacheSpec, Decoder, DecoderInfo, Feature, Floats, Step
+from infermux_reference.operations import Context, Layers, NumpyOperations
+
+
+@attrs.define
+class ReferenceCache(Cache):
+    layers: Layers = attrs.Factory(dict)
+    length: int = 0
+
+    def fork(self) -> Self:
+        return attrs.evolve(self, layers=dict(self.layers))
+
+    def truncate(self, length: int) -> int:
+        self.length = length
+        return length
+
+    def close(self) -> None:
+        self.layers.clear()
+
+
+class ReferenceDecoder(Decoder[ReferenceCache]):
+    def __init__(self, program: NumpyOperations, vocab_size: int, threads: int) -> None:
+        self._program = program
+        self._blas = threadpoolctl.ThreadpoolController().select(user_api="blas")
+        self._threads = threads
+        self.info = DecoderInfo(
+            vocab_size=vocab_size,
+            weights="float32",
+            cache_bytes_per_token=program.cache_bytes_per_token,
+            features={Feature.FORK, Feature.REWIND, Feature.MULTI_ROW_LOGITS},
+        )
+
+    def new_cache(self, spec: CacheSpec) -> ReferenceCache:
+        return ReferenceCache()
+
+    def forward(self, steps: Sequence[Step[ReferenceCache]]) -> list[Floats]:
+        with self._blas.limit(limits=self._threads):
+            return [self._run(step) for step in steps]
+
+    def close(self) -> None:
+        del self._program
+
+    def _run(self, step: Step[ReferenceCache]) -> Floats:
+        cache = step.cache
+        context = Context(
+            tokens=list(step.tokens), start=cache.length, logit_rows=step.logit_rows, layers=cache.layers
+        )
+        cache.length += len(step.tokens)
+        return self._program.run(context)

@@ -1,0 +1,109 @@
+"""Records an architecture as a list of NumPy functions. A value is the index of the one that makes it."""
+
+from collections.abc import Callable
+
+import attrs
+import numpy as np
+
+from infermux.plugin import Activation, Attention, Floats, Linear, Matrix, Norm, require_handled
+
+#: Keys and values by layer, each `[kv_heads, tokens, head_size]`. The arrays are replaced, never changed.
+Layers = dict[int, tuple[Floats, Floats]]
+
+
+@attrs.frozen(kw_only=True)
+class Context:
+    tokens: list[int]
+    start: int
+    logit_rows: int
+    layers: Layers
+
+
+class NumpyOperations:
+    def __init__(self) -> None:
+        self.cache_bytes_per_token = 0
+        self._program: list[tuple[Callable[..., Floats], tuple[int, ...]]] = []
+        self._last_reader: dict[int, int] = {}
+        self._matrices: dict[str, Floats] = {}
+
+    def run(self, context: Context) -> Floats:
+        values: dict[int, Floats] = {}
+        for index, (function, inputs) in enumerate(self._program):
+            result = function(context, *(values[i] for i in inputs))
+            values = {i: value for i, value in values.items() if self._last_reader[i] > index} | {
+                index: result
+            }
+        return result
+
+    def embedding(self, table: Matrix) -> int:
+        weights = self._load(table)
+        return self._record(lambda context: weights[context.tokens])
+
+    def linear(self, x: int, linear: Linear) -> int:
+        require_handled(linear, ("weight", "bias"), "reference")
+        weights, bias = self._load(linear.weight), 0 if linear.bias is None else linear.bias
+        return self._record(lambda _, x: x @ weights.T + bias, x)
+
+    def norm(self, x: int, norm: Norm) -> int:
+        require_handled(norm, ("weight", "epsilon"), "reference")
+        return self._record(
+            lambda _, x: x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + norm.epsilon) * norm.weight, x
+        )
+
+    def attention(self, qkv: int, attention: Attention) -> int:
+        handled = ("layer", "heads", "kv_heads", "head_size", "scale", "rope_frequencies")
+        require_handled(attention, handled, "reference")
+        self.cache_bytes_per_token += 2 * attention.kv_heads * attention.head_size * 4
+        return self._record(lambda context, qkv: _attend(context, qkv, attention), qkv)
+
+    def activation(self, x: int, activation: Activation) -> int:
+        require_handled(activation, ("function", "size"), "reference")
+        function, size = {"silu": _silu}[activation.function], activation.size
+        return self._record(lambda _, x: function(x[:, :size]) * x[:, size:], x)
+
+    def add(self, a: int, b: int) -> int:
+        return self._record(lambda _, a, b: a + b, a, b)
+
+    def wanted_rows(self, x: int) -> int:
+        return self._record(lambda context, x: x[len(x) - context.logit_rows :], x)
+
+    def _load(self, matrix: Matrix) -> Floats:
+        if matrix.name not in self._matrices:
+            self._matrices[matrix.name] = matrix.load()
+        return self._matrices[matrix.name]
+
+    def _record(self, function: Callable[..., Floats], *inputs: int) -> int:
+        self._last_reader |= dict.fromkeys(inputs, len(self._program))
+        self._program.append((function, inputs))
+        return len(self._program) - 1
+
+
+def _silu(x: Floats) -> Floats:
+    return x * (1 + np.tanh(x / 2)) / 2  # The sigmoid, in a form that cannot overflow.
+
+
+def _attend(context: Context, qkv: Floats, attention: Attention) -> Floats:
+    count, size, kv_heads = len(qkv), attention.head_size, attention.kv_heads
+    positions = np.arange(context.start, context.start + count)
+    heads = qkv.reshape(count, -1, size).transpose(1, 0, 2)  # [heads, tokens, size]
+    queries, keys, values = np.split(heads, [attention.heads, attention.heads + kv_heads])
+    angles = positions[:, None].astype(np.float32) * attention.rope_frequencies
+    queries, keys = _rotate(queries, angles), _rotate(keys, angles)
+    if context.start:
+        past_keys, past_values = context.layers[attention.layer]
+        keys = np.concatenate([past_keys[:, : context.start], keys], axis=1)
+        values = np.concatenate([past_values[:, : context.start], values], axis=1)
+    context.layers[attention.layer] = keys, np.ascontiguousarray(values)
+
+    grouped = queries.reshape(kv_heads, -1, count, size) * attention.scale
+    scores = grouped @ keys[:, None].swapaxes(-1, -2)  # [kv_heads, group, tokens, all tokens]
+    scores += np.where(np.arange(keys.shape[1]) > positions[:, None], np.float32("-inf"), np.float32(0))
+    weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
+    mixed: Floats = weights @ values[:, None] / weights.sum(axis=-1, keepdims=True)
+    return mixed.reshape(attention.heads, count, size).transpose(1, 0, 2).reshape(count, -1)
+
+
+def _rotate(x: Floats, angles: Floats) -> Floats:
+    first, second = np.split(x, 2, axis=-1)
+    cos, sin = np.cos(angles), np.sin(angles)
+    return np.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
