@@ -39,8 +39,8 @@ class OnnxDecoder(Decoder[OnnxCache]):
 
     def _run(self, step: Step[OnnxCache]) -> Floats:
         feeds = {name: np.asarray(_feed(name, step), dtype) for name, dtype in self._survey.inputs.items()}
-        logits = step.cache.run(feeds, len(step.tokens))[0]
-        return logits[len(logits) - step.logit_rows :].astype(np.float32, copy=False)
+        logits = step.cache.run(feeds, len(step.tokens))
+        return logits[0, logits.shape[1] - step.logit_rows :].astype(np.float32, copy=False)
 
 
 def _feed(name: str, step: Step[OnnxCache]) -> Array:

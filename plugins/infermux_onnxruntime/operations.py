@@ -19,6 +19,7 @@ def write_model(architecture: Architecture, path: Path, *, weights: str, activat
         graph = GraphWriter(data)
         logits = architecture.build(OnnxOperations(graph, architecture.max_positions, weights, activations))
         graph.output(logits, "logits", _FLOAT, ["batch", "rows", architecture.vocab_size])
+    graph.fuse_residual_norms()
     graph.save(path)
 
 

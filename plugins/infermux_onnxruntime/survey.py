@@ -55,8 +55,9 @@ def survey_model(path: Path, model: ModelFiles) -> Survey:
     others = inputs.keys() - {tensor.past for tensor in cache}
     if not cache or "input_ids" not in others or "logits" not in outputs or others - _INPUTS:
         raise ModelError(
-            f"{path} is not a decoder-only model with a KV cache: it takes {', '.join(sorted(others)[:6])} and "
-            f"{len(cache)} cache tensors. Export it with `optimum-cli export onnx --task text-generation-with-past`."
+            f"{path} is not a decoder-only model with a KV cache: it takes "
+            f"{', '.join(sorted(others)[:6])} and {len(cache)} cache tensors. "
+            "Export it with `optimum-cli export onnx --task text-generation-with-past`."
         )
     nodes = [node for subgraph in _graphs(graph) for node in subgraph.node]
     in_place = {name for node in nodes if node.op_type == "GroupQueryAttention" for name in node.input[3:5]}

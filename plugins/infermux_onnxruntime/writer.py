@@ -66,5 +66,20 @@ class GraphWriter:
         self._graph.append(node)
         return node.outputs
 
+    def fuse_residual_norms(self) -> None:
+        """Make one operator of each sum and the norm that reads it. The runtime does not, for this norm."""
+        for norm in [node for node in self._graph if node.op_type == "SimplifiedLayerNormalization"]:
+            total, weight = norm.inputs
+            if total and (add := total.producer()) and add.op_type == "Add":
+                inputs, epsilon = [*add.inputs, weight], {"epsilon": norm.attributes["epsilon"]}
+                if any(value and value.is_initializer() for value in add.inputs):
+                    continue  # A bias, which is not of the same shape.
+                fused = ir.node(f"Skip{norm.op_type}", inputs, epsilon, domain=MICROSOFT, num_outputs=4)
+                self._graph.insert_after(add, fused)
+                fused.outputs[1].name = fused.outputs[2].name = ""
+                norm.outputs[0].replace_all_uses_with(fused.outputs[0])
+                total.replace_all_uses_with(fused.outputs[3])
+                self._graph.remove([norm, add], safe=True)
+
     def save(self, path: Path) -> None:
         ir.save(ir.Model(self._graph, ir_version=10, producer_name="infermux"), path)

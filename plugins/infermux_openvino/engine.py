@@ -1,6 +1,8 @@
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from infermux.plugin import (
     CacheSpec,
     Decoder,
@@ -33,8 +35,9 @@ def _open_decoder(path: Path, request: LoadRequest) -> Decoder[Any]:
     weights = weights_of(model)
     require_weights(request, weights)
     properties = precision_properties(request, weights, core.get_property("CPU", "OPTIMIZATION_CAPABILITIES"))
-    # Pinning would put every engine and process on the same first cores.
-    properties |= {"INFERENCE_NUM_THREADS": request.threads, "ENABLE_CPU_PINNING": False}
+    properties["INFERENCE_NUM_THREADS"] = request.threads
+    if request.threads < (psutil.cpu_count(logical=False) or 1):
+        properties["ENABLE_CPU_PINNING"] = False  # Or all such engines would crowd onto the first cores.
 
     def compiled(model: ov.Model) -> ov.CompiledModel:
         add_rows_input(model)

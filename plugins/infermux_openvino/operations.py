@@ -11,8 +11,6 @@ from infermux_openvino.matrices import matrix_node
 from infermux_openvino.rows import pick_rows, rows_parameter
 from infermux_openvino.runtime import ops, ov
 
-Value = ov.Output
-
 
 def build_model(architecture: Architecture, weights: str) -> ov.Model:
     operations = OpenVINOOperations(weights)
@@ -36,21 +34,21 @@ class OpenVINOOperations:
         self._batch = ops.gather(ops.shape_of(self._ids), [0], 0)
         self._bias = _causal_bias(mask, self._ids)
 
-    def embedding(self, table: Matrix) -> Value:
+    def embedding(self, table: Matrix) -> ov.Output:
         return ops.gather(self._matrix(table), self._ids, 0).output(0)
 
-    def linear(self, x: Value, linear: Linear) -> Value:
+    def linear(self, x: ov.Output, linear: Linear) -> ov.Output:
         require_handled(linear, ("weight", "bias"), "openvino")
         product = ops.matmul(x, self._matrix(linear.weight), False, True)
         return (product if linear.bias is None else ops.add(product, linear.bias[None, None])).output(0)
 
-    def norm(self, x: Value, norm: Norm) -> Value:
+    def norm(self, x: ov.Output, norm: Norm) -> ov.Output:
         require_handled(norm, ("weight", "epsilon"), "openvino")
         mean = ops.reduce_mean(ops.power(x, _scalar(2)), [-1], keep_dims=True)
         inverse = ops.divide(_scalar(1), ops.sqrt(ops.add(mean, _scalar(norm.epsilon))))
         return ops.multiply(norm.weight[None, None], ops.multiply(x, inverse)).output(0)
 
-    def attention(self, qkv: Value, attention: Attention) -> Value:
+    def attention(self, qkv: ov.Output, attention: Attention) -> ov.Output:
         handled = ("layer", "heads", "kv_heads", "head_size", "scale", "rope_frequencies")
         require_handled(attention, handled, "openvino")
         size, counts = attention.head_size, [attention.heads, attention.kv_heads, attention.kv_heads]
@@ -69,15 +67,15 @@ class OpenVINOOperations:
         width = attention.heads * size
         return ops.reshape(ops.transpose(mixed, [0, 2, 1, 3]), [0, 0, width], special_zero=True).output(0)
 
-    def activation(self, x: Value, activation: Activation) -> Value:
+    def activation(self, x: ov.Output, activation: Activation) -> ov.Output:
         require_handled(activation, ("function", "size"), "openvino")
         gate, up = ops.variadic_split(x, -1, [activation.size] * 2).outputs()
         return ops.multiply(ops.swish(gate), up).output(0)
 
-    def add(self, a: Value, b: Value) -> Value:
+    def add(self, a: ov.Output, b: ov.Output) -> ov.Output:
         return ops.add(a, b).output(0)
 
-    def wanted_rows(self, x: Value) -> Value:
+    def wanted_rows(self, x: ov.Output) -> ov.Output:
         return pick_rows(x, self._rows)
 
     def _matrix(self, matrix: Matrix) -> ov.Node:

@@ -1,4 +1,4 @@
-"""The `reference` backend: plain NumPy in float32. It is the other backends' oracle, and the smallest plugin."""
+"""The `reference` backend: plain NumPy in float32, the others' oracle and the smallest plugin."""
 
 from infermux.plugin import Backend, hookimpl
 from infermux_reference.backend import ReferenceBackend

@@ -79,7 +79,8 @@ class NumpyOperations:
 
 
 def _silu(x: Floats) -> Floats:
-    return x * (1 + np.tanh(x / 2)) / 2  # The sigmoid, in a form that cannot overflow.
+    sigmoid: Floats = (1 + np.tanh(x / 2)) / 2  # A form that cannot overflow.
+    return x * sigmoid
 
 
 def _attend(context: Context, qkv: Floats, attention: Attention) -> Floats:

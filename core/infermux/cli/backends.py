@@ -30,7 +30,9 @@ def backends(*, config: Config, as_json: JsonFlag = False) -> None:
     for status in statuses:
         print(status)
         for device in status.devices:
-            print(f"  {device.name:8} {device.description}")
+            print(f"  {device.name:8} {device.description}{' (emulated)' if device.emulated else ''}")
+        for line in status.notes:
+            print(f"  {line}")
     print(f"\nConfig file: {config.file or 'none'}")
     if "error" in pick:
         print(f"Picks nothing: {pick['error']}")

@@ -10,7 +10,7 @@ import attrs
 import typer
 
 from infermux.cli.terminal import utf8_text
-from infermux.contract.settings import EngineSettings, Request, SamplingOptions, SessionOptions
+from infermux.contract.settings import EngineSettings, Request, SessionOptions
 from infermux.loading.config import Config, read_config
 
 _SHORT = {"model": ["-m"], "backend": ["-b"]}
@@ -27,10 +27,9 @@ StatsFlag = Annotated[bool, typer.Option("--stats", help="Print the speed to sta
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
     """Fill a command's `config` from the engine's flags, and its `request`, if it has one, from the rest."""
     own = inspect.signature(command).parameters
-    engine, session = attrs.fields(EngineSettings), attrs.fields(SessionOptions)
-    request = attrs.fields(Request)[len(attrs.fields(SamplingOptions)) :]
-    if "request" not in own:
-        session = request = ()
+    engine = attrs.fields(EngineSettings)
+    session = attrs.fields(SessionOptions) if "request" in own else ()
+    request = [field for field in attrs.fields(Request) if session and not field.inherited]
 
     @functools.wraps(command)
     def wrapper(config: Path | None, **given: Any) -> None:

@@ -24,6 +24,8 @@ class Device:
     name: str
     kind: Literal["cpu", "gpu", "npu"]
     description: str = ""
+    #: A GPU or NPU whose work the CPU does. It is refused unless `allow_emulation` is set.
+    emulated: bool = False
 
 
 @attrs.frozen(kw_only=True)
@@ -59,7 +61,7 @@ class Backend(ABC):
     name: str
     #: The `(major, minor)` that the plugin was written for, as a literal.
     api_version: tuple[int, int]
-    #: What it loads, best first: `safetensors`, `onnx`, `openvino`, or a file extension such as `gguf`.
+    #: What it loads, best first: `safetensors`, `onnx`, `openvino`, `mlc`, or an extension such as `gguf`.
     formats: Sequence[str]
     #: An attrs class that validates the config's `[backends.NAME]` table.
     options: type = NoOptions
@@ -75,6 +77,18 @@ class Backend(ABC):
     @abstractmethod
     def create_engine(self, request: LoadRequest) -> Engine:
         """Load the model. Refuse any setting that cannot be honoured."""
+
+    def why_missing(self, device: str) -> str:
+        """The cause and the remedy where `devices()` lacks the one of that name."""
+        return ""
+
+    def notes(self) -> Sequence[str]:
+        """What else `infermux backends` should say, such as whether an optional tool was found."""
+        return ()
+
+    def prepare_test_model(self, checkpoint: Path, folder: Path) -> Path:
+        """The conformance suite's safetensors `checkpoint` in a format that this loads, made in `folder`."""
+        return checkpoint
 
     def select_files(self, main: str, available: Sequence[str]) -> Sequence[str]:
         """More files of a repository to download with `main`, besides its weights and tokenizer."""

@@ -1,7 +1,7 @@
 """The small contract that a runtime fulfils. One worker thread makes every one of these calls."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Generic, Self, TypeVar
 
 import attrs
@@ -20,7 +20,7 @@ class DecoderInfo:
     #: The weights' real type, spelt as the `weights` setting is.
     weights: str
     cache_bytes_per_token: int
-    features: frozenset[Feature] = attrs.field(default=frozenset(), converter=frozenset)
+    features: Collection[Feature] = ()
     #: The most tokens that one cache can hold, where that is less than the model's window.
     capacity: int | None = None
     #: The most tokens in one `forward`, and the number that suits it when the user leaves the choice.
@@ -28,6 +28,8 @@ class DecoderInfo:
     preferred_step_tokens: int = 256
     #: The most steps in one `forward` under `Feature.BATCH`. Without that feature there is one.
     max_sequences: int = 64
+    #: Only an empty cache can take several tokens in a step, as on NPUs.
+    prefill_from_zero: bool = False
 
 
 @attrs.frozen(kw_only=True)

@@ -171,6 +171,10 @@ def _several(value: Any, annotation: Any) -> tuple[Any, ...]:
     return tuple(_converter.structure(item, get_args(annotation)[0]) for item in items)
 
 
+def _has_origin(origin: object) -> Callable[[object], bool]:
+    return lambda annotation: get_origin(annotation) is origin
+
+
 # cattrs' own hooks would read 2.5 as 2 and "false" as True.
 _converter = cattrs.Converter(detailed_validation=False)
 _converter.register_structure_hook(float, _number)
@@ -178,6 +182,6 @@ _converter.register_structure_hook(int, _integer)
 _converter.register_structure_hook(bool, _boolean)
 _converter.register_structure_hook(str, _text)
 _converter.register_structure_hook(Path, _path)
-_converter.register_structure_hook_func(lambda kind: get_origin(kind) is Literal, _choice)
-_converter.register_structure_hook_func(lambda kind: get_origin(kind) is dict, _table)
-_converter.register_structure_hook_func(lambda kind: get_origin(kind) is tuple, _several)
+_converter.register_structure_hook_func(_has_origin(Literal), _choice)
+_converter.register_structure_hook_func(_has_origin(dict), _table)
+_converter.register_structure_hook_func(_has_origin(tuple), _several)

@@ -94,7 +94,7 @@ class Architecture(Protocol):
 
 
 def require_handled(record: attrs.AttrsInstance, handled: Collection[str], backend: str) -> None:
-    """Refuse a record that sets a field outside `handled`, so that a newer architecture never runs wrongly."""
+    """Refuse a record that sets a field outside `handled`, so that a newer model never runs wrongly."""
     for field in attrs.fields(type(record)):
         if field.name not in handled and getattr(record, field.name) is not field.default:
             raise UnsupportedFeatureError(

@@ -22,6 +22,7 @@ class EngineSettings:
     variant: str | None = setting(None, "A subfolder or file, where a repository holds several models.")
     backend: str = setting("auto", "A backend's name, which never falls back, or auto.")
     device: str = setting("auto", "cpu, gpu, npu, cuda:1 and so on, which never falls back, or auto.")
+    allow_emulation: bool = setting(False, "Accept a GPU or NPU that is emulated on the CPU, for tests.")
     weights: Weights = setting("auto", "auto keeps a runtime's own format, and converts to int8.")
     activation_data_type: Activations = setting("default", "The type of the matrix products' inputs.")
     threads: int | None = setting(

@@ -1,4 +1,4 @@
-"""Keeps KV caches in step with histories. A cache is only ever a shortcut: any may be dropped and replayed."""
+"""Keeps KV caches in step with histories. A cache is only a shortcut: any may be dropped and replayed."""
 
 import itertools
 import time
@@ -60,6 +60,8 @@ class Caches:
         elif (usable := min(common_prefix(slot.ids, query.ids), len(query.ids) - query.rows)) < len(slot.ids):
             self._truncate(slot, usable)
         if query.reused is None:
+            if self.info.prefill_from_zero and self._restart_pays(query):
+                self.release(slot)
             query.reused = len(slot.ids)
 
     def make_room(self, tokens: int, protected: Collection[Slot]) -> bool:
@@ -126,6 +128,11 @@ class Caches:
         with reraised_as(InferenceError, self._failure):
             self._decoder.close()
         del self._decoder
+
+    def _restart_pays(self, query: Query) -> bool:
+        """Whether one step from position zero gets further than the cache is, or feeding single tokens."""
+        held = len(query.slot.ids)
+        return min(len(query.ids), self.info.max_step_tokens or len(query.ids)) > held + 1
 
     def _step(self, query: Query, count: int) -> Step[Cache]:
         slot = query.slot

@@ -47,12 +47,13 @@ class DecoderEngine:
         self.info = EngineInfo(
             backend=request.backend,
             device=request.device.name,
+            emulated=request.device.emulated,
             model=request.model.name,
             revision=request.model.revision,
             weights=decoder.weights,
             max_num_tokens=scheduler.caches.max_tokens,
             threads=request.threads,
-            features=decoder.features | {Feature.TOKEN_IDS, Feature.LOGITS},
+            features=frozenset({*decoder.features, Feature.TOKEN_IDS, Feature.LOGITS}),
             reason=request.reason,
             skipped=request.skipped,
         )
@@ -62,7 +63,7 @@ class DecoderEngine:
             max_top_k=settings.max_top_k,
         )
         self.steps_per_sync = settings.num_decode_steps_per_sync
-        multi_row = Feature.MULTI_ROW_LOGITS in decoder.features
+        multi_row = Feature.MULTI_ROW_LOGITS in decoder.features and not decoder.prefill_from_zero
         self.rows_a_step = min(MAX_ROWS_A_STEP, scheduler.step_tokens) if multi_row else 1
         self._defaults = dict(assets.sampling_defaults)
         if cap := settings.max_top_k:

@@ -35,7 +35,7 @@ class Limits:
         for token, bias in options.get("logit_bias", {}).items():
             if not (0 <= token < self.vocab_size and bias < float("inf")):
                 raise ConfigError(
-                    f"{source}: logit_bias has {token}: {bias}, but takes ids from 0 to {self.vocab_size - 1} "
+                    f"{source}: logit_bias has {token}: {bias}, but takes ids below {self.vocab_size} "
                     "with a finite bias or -inf."
                 )
         return options

@@ -1,4 +1,4 @@
-"""Drives jobs: decides whose tokens go into each `forward`, within the decoder's limits and the cache budget."""
+"""Drives jobs: decides whose tokens go into each `forward`, within the limits of decoder and memory."""
 
 import itertools
 from collections.abc import Sequence
@@ -87,6 +87,8 @@ class Scheduler:
                 missing = len(query.ids) - len(query.slot.ids)
                 # The wanted rows must all be in the last step.
                 count = missing if missing <= room else min(room, missing - query.rows)
+                if self.caches.info.prefill_from_zero and query.slot.ids:
+                    count = min(count, 1)
                 protected = picked.union(older.slot for _, older in by_age[: rank + 1])
                 if count > 0 and self.caches.make_room(reserved + missing, protected):
                     work.append((running, query, count))

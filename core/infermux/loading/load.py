@@ -70,8 +70,8 @@ def backend_options(config: Config, registry: Registry) -> dict[str, Any]:
             for key in table:
                 if not layer.trusted and attrs.fields_dict(cls)[key].metadata.get("loads_native_code"):
                     raise ConfigError(
-                        f"{source}: '{key}' loads native code, so it is refused in a file that was only found "
-                        "in the working folder. If you trust the file, name it with --config or config=."
+                        f"{source}: '{key}' loads native code, so it is refused in a file that was only "
+                        "found in the working folder. If you trust it, name it with --config or config=."
                     )
     return tables
 
@@ -95,7 +95,9 @@ def _with_request(
     def attempt(selection: Selection) -> T:
         backend, settings = selection.backend, selection.settings
         with reraised_as(ModelError, f"The {backend.name} backend cannot load {settings.model}"):
-            checked = parse(backend.options, options[normal_key(backend.name)], f"[backends.{backend.name}]")
+            checked: Any = parse(
+                backend.options, options[normal_key(backend.name)], f"[backends.{backend.name}]"
+            )
             _fetch(selection, progress)
             request = LoadRequest(
                 settings=settings,

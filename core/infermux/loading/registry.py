@@ -30,6 +30,7 @@ class Status:
     reason: str = ""
     remedy: str = ""
     devices: tuple[Device, ...] = ()
+    notes: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         return " ".join(filter(None, [f"{self.name}: {self.state}.", self.reason, self.remedy]))
@@ -88,7 +89,9 @@ class Registry:
             self._statuses[name] = Status(
                 name=backend.name,
                 state=State.INCOMPATIBLE,
-                reason=f"It was written for plugin API {major}.{minor}, and this is {'.'.join(map(str, API_VERSION))}.",
+                reason="It was written for plugin API {}.{}, and this is {}.{}.".format(
+                    major, minor, *API_VERSION
+                ),
                 remedy=f"Upgrade {newer}.",
             )
         elif (
@@ -105,7 +108,7 @@ class Registry:
 
 def _probe(backend: Backend) -> Status:
     try:
-        devices = tuple(backend.devices())
+        devices, notes = tuple(backend.devices()), tuple(backend.notes())
         if not all(isinstance(device, Device) for device in devices):
             raise TypeError("devices() must give Device records")
     except ImportError as error:
@@ -116,7 +119,7 @@ def _probe(backend: Backend) -> Status:
     if not devices:
         reason, remedy = "Its runtime finds none here.", "Check the device's driver."
         return Status(name=backend.name, state=State.NO_DEVICE, reason=reason, remedy=remedy)
-    return Status(name=backend.name, state=State.READY, devices=devices)
+    return Status(name=backend.name, state=State.READY, devices=devices, notes=notes)
 
 
 def _broken(name: str, error: BaseException) -> Status:

@@ -51,7 +51,7 @@ def _select(settings: EngineSettings, registry: Registry, skipped: tuple[str, ..
     passed_over: list[Exception] = []
     for name in _by_priority(registry) if is_auto else [normal_key(settings.backend)]:
         try:
-            device = _device(name, settings.device, registry)
+            device = _device(name, settings, registry)
         except _UNAVAILABLE as error:
             passed_over.append(error)
             continue
@@ -78,7 +78,7 @@ def _by_priority(registry: Registry) -> list[str]:
     return [name for _, name in sorted(ranked)]
 
 
-def _device(name: str, wanted: str, registry: Registry) -> Device:
+def _device(name: str, settings: EngineSettings, registry: Registry) -> Device:
     if name not in registry.names:
         raise BackendUnavailableError(
             f"No installed backend is named '{name}'. {suggest(name, registry.names)}"
@@ -87,14 +87,27 @@ def _device(name: str, wanted: str, registry: Registry) -> Device:
     if status.state is not State.READY:
         kind = DeviceUnavailableError if status.state is State.NO_DEVICE else BackendUnavailableError
         raise kind(str(status))
+    wanted = settings.device
     family, _, index = wanted.partition(":")
     matches = [d for d in status.devices if family in ("auto", d.kind, d.name.partition(":")[0])]
-    if int(index or 0) >= len(matches):
-        found = ", ".join(device.name for device in status.devices)
+    if index:
+        # A name with an index is the runtime's own; otherwise the index counts devices of that kind.
+        numbered = any(":" in device.name and device.name.startswith(family) for device in matches)
+        names = (wanted, wanted.removesuffix(":0"))
+        matches = [d for d in matches if d.name in names] if numbered else matches[int(index) :][:1]
+    if not matches:
+        found = ", ".join(device.name for device in status.devices if not device.emulated) or "none"
+        cause = registry.backends[name].why_missing(family)
         raise DeviceUnavailableError(
-            f"{status.name} has no device '{wanted}' here: its runtime and drivers offer only {found}."
+            f"{status.name} has no device '{wanted}' here; it has: {found}. {cause}".strip()
         )
-    return matches[int(index or 0)]
+    device = min(matches, key=lambda device: device.emulated)
+    if device.emulated and not settings.allow_emulation:
+        raise DeviceUnavailableError(
+            f"The only '{wanted}' device of {name} here is emulated on the CPU ({device.description}). "
+            "Install the real device's driver, or set allow_emulation for tests."
+        )
+    return device
 
 
 def _wrong_format(backend: Backend, source: Source, models: list[Found], registry: Registry) -> ModelError:

@@ -69,7 +69,7 @@ def require_weights(request: LoadRequest, actual: str) -> None:
     if request.settings.weights not in ("auto", actual):
         raise UnsupportedFeatureError(
             f"weights='{request.settings.weights}' was asked for, but {request.model.name} holds {actual} "
-            f"weights, which {request.backend} loads as they are. Use weights='auto', or the original checkpoint."
+            f"weights, which {request.backend} loads as they are. Use weights='auto', or a checkpoint."
         )
 
 

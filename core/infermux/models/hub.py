@@ -49,7 +49,8 @@ def download(repository: str, name: str, commit: str, progress: Progress) -> Non
 
     class Reporter(tqdm.tqdm):  # type: ignore[type-arg]
         def __init__(self, *args: Any, **kwargs: Any) -> None:
-            super().__init__(*args, **kwargs | {"file": io.StringIO(), "disable": False})
+            kwargs.update(file=io.StringIO(), disable=False)
+            super().__init__(*args, **kwargs)
 
         def update(self, n: float | None = 1) -> None:
             self.n += n or 0

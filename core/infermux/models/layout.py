@@ -10,7 +10,7 @@ from infermux.contract.files import SIDE_FILES
 
 CHECKPOINT = "safetensors"
 _INDEX = "model.safetensors.index.json"
-KNOWN_FORMATS = (CHECKPOINT, "onnx", "openvino")
+KNOWN_FORMATS = (CHECKPOINT, "onnx", "openvino", "mlc")
 
 
 @attrs.frozen(order=True)
@@ -77,6 +77,8 @@ def _format_of(path: PurePosixPath, files: Collection[str], more_formats: Collec
         return CHECKPOINT
     if path.name == _INDEX and str(path.with_name("model.safetensors")) not in files:
         return CHECKPOINT
+    if path.name == "mlc-chat-config.json":
+        return "mlc"
     if path.suffix == ".onnx":
         return "onnx"
     if path.suffix == ".xml" and str(path.with_suffix(".bin")) in files and "tokenizer" not in path.name:

@@ -58,8 +58,7 @@ def pack_nibbles(values: NDArray[np.int8]) -> NDArray[np.uint8]:
     """Two 4-bit values a byte along the last axis, the first in the low half."""
     if values.shape[-1] % 2:
         values = np.concatenate([values, np.zeros_like(values[..., :1])], axis=-1)
-    unsigned = values.view(np.uint8)
-    return unsigned[..., 0::2] | (unsigned[..., 1::2] << 4)
+    return (values[..., 0::2] | (values[..., 1::2] << 4)).view(np.uint8)
 
 
 def to_float16(weights: Floats) -> NDArray[np.float16]:

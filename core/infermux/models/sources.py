@@ -39,7 +39,7 @@ class Source(ABC):
             raise ModelError(f"{self.name} has no model at variant '{self._variant}'. It holds: {choices}")
         raise ModelError(
             f"{self.name} holds no model that an installed backend knows: no model.safetensors, "
-            "ONNX graph, or OpenVINO .xml with its .bin."
+            "ONNX graph, OpenVINO .xml with its .bin, or mlc-chat-config.json."
         )
 
     def describe(self, model: Found) -> ModelFiles:

@@ -1,5 +1,7 @@
 """Log-probabilities under the model itself."""
 
+import math
+
 import numpy as np
 
 from infermux.contract.errors import InferenceError
@@ -7,9 +9,9 @@ from infermux.contract.protocols import Floats
 from infermux.contract.results import TokenLogprob
 
 
-def require_numbers(best: Floats | np.float32) -> None:
-    """`best` holds rows' largest logits, which is enough to check: NaN wins every maximum."""
-    if not np.isfinite(best).all():
+def require_number(best: float) -> None:
+    """`best` is the largest logit, which is enough to check: NaN wins every maximum."""
+    if not math.isfinite(best):
         raise InferenceError(
             "The model gave logits that are NaN or infinite. Its weights may be damaged, or overflow at "
             "this precision: try weights='float32'."
@@ -18,7 +20,7 @@ def require_numbers(best: Floats | np.float32) -> None:
 
 def log_softmax(logits: Floats) -> Floats:
     best = logits.max(axis=-1, keepdims=True)
-    require_numbers(best)
+    require_number(float(best.sum()))
     shifted: Floats = logits - best
     shifted -= np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
     return shifted

@@ -1,5 +1,6 @@
 """Draws one candidate's tokens: bias and penalties, temperature, filters, then Gumbel-max."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 
@@ -9,7 +10,7 @@ from infermux.contract.errors import ConfigError
 from infermux.contract.protocols import Floats
 from infermux.contract.settings import SamplingOptions
 from infermux.sampling.filters import survivors
-from infermux.sampling.logprobs import require_numbers
+from infermux.sampling.logprobs import require_number
 from infermux.sampling.noise import gumbel
 
 
@@ -35,23 +36,29 @@ class Sampler:
 
     def sample(self, logits: Floats) -> int:
         token = int(logits.argmax())
-        require_numbers(logits[token])
-        # Extreme options may overflow to -inf, which only rules a token out.
-        with np.errstate(over="ignore", under="ignore"):
-            if self._options.logit_bias or self._repeats or self._counts:
-                logits = self._adjusted(logits)
-                token = int(logits.argmax())
-                if not np.isfinite(logits[token]):
-                    raise ConfigError("logit_bias and the penalties leave no token with a finite score.")
-            if temperature := self._options.temperature:
-                scores = (logits - logits[token]) * np.float32(min(max(1 / temperature, 1e-30), 1e30))
-                ids = survivors(scores, self._options)
-                token = int(ids[(scores[ids] + gumbel(*self._key, self._draws, ids)).argmax()])
+        require_number(logits.item(token))
+        if self._options.logit_bias or self._repeats or self._counts:
+            logits = self._adjusted(logits)
+            token = int(logits.argmax())
+            if not math.isfinite(logits.item(token)):
+                raise ConfigError("logit_bias and the penalties leave no token with a finite score.")
+        if temperature := self._options.temperature:
+            token = self._draw(logits, token, temperature)
         self._draws += 1
         self._seen.add(token)
         self._reply_counts[token] += 1
         return token
 
+    @np.errstate(over="ignore", under="ignore")  # Extreme options reach -inf, which only rules a token out.
+    def _draw(self, logits: Floats, best: int, temperature: float) -> int:
+        scores = logits - logits[best]
+        scores *= min(max(1 / temperature, 1e-30), 1e30)
+        ids = survivors(scores, self._options)
+        if len(ids) == 1:
+            return best
+        return int(ids[(scores[ids] + gumbel(*self._key, self._draws, ids)).argmax()])
+
+    @np.errstate(over="ignore", invalid="ignore")
     def _adjusted(self, logits: Floats) -> Floats:
         options = self._options
         logits = logits.copy()
