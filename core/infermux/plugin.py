@@ -1,6 +1,6 @@
 """All that the author of a backend needs. The built-in plugins import nothing else."""
 
-from infermux.contract.backend import Backend, Device, LoadRequest
+from infermux.contract.backend import Backend, Device, LoadRequest, Prompt
 from infermux.contract.decoder import Cache, CacheSpec, Decoder, DecoderInfo, Step
 from infermux.contract.errors import (
     BackendUnavailableError,
@@ -34,7 +34,9 @@ from infermux.contract.operations import (
 from infermux.contract.protocols import Engine, Floats, Session, Tokenizer
 from infermux.contract.results import Candidate, Chunk, EngineInfo, Feature, Message, Response, TokenLogprob
 from infermux.contract.settings import EngineSettings
-from infermux.engine.engine import DecoderEngine
+from infermux.engine.decoder_engine import DecoderEngine
+from infermux.engine.engine import BaseEngine, Runtime
+from infermux.engine.session import BaseSession
 from infermux.models.conversion import (
     convert_checkpoint,
     read_architecture,
@@ -51,6 +53,8 @@ __all__ = [
     "Attention",
     "Backend",
     "BackendUnavailableError",
+    "BaseEngine",
+    "BaseSession",
     "Cache",
     "CacheFullError",
     "CacheSpec",
@@ -82,8 +86,10 @@ __all__ = [
     "ModelFiles",
     "Norm",
     "Operations",
+    "Prompt",
     "Quantized",
     "Response",
+    "Runtime",
     "Session",
     "SessionBusyError",
     "Step",

@@ -29,7 +29,11 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
     own = inspect.signature(command).parameters
     engine = attrs.fields(EngineSettings)
     session = attrs.fields(SessionOptions) if "request" in own else ()
-    request = [field for field in attrs.fields(Request) if session and not field.inherited]
+    request = [
+        field
+        for field in attrs.fields(Request)
+        if session and field.name not in attrs.fields_dict(SessionOptions)
+    ]
 
     @functools.wraps(command)
     def wrapper(config: Path | None, **given: Any) -> None:

@@ -10,7 +10,8 @@ import attrs
 from infermux.contract.errors import UnsupportedFeatureError
 from infermux.contract.files import ModelFiles, Store
 from infermux.contract.protocols import Engine, Progress
-from infermux.contract.settings import EngineSettings
+from infermux.contract.results import Message
+from infermux.contract.settings import EngineSettings, Request
 
 #: A plugin works if it states this major version, and this minor one or an earlier one.
 API_VERSION = (1, 0)
@@ -47,6 +48,18 @@ class LoadRequest:
     session_defaults: Mapping[str, Any] = attrs.Factory(dict)
     reason: str = ""
     skipped: tuple[str, ...] = ()
+
+
+@attrs.frozen(kw_only=True)
+class Prompt:
+    """What a runtime that hides its tokens is asked to continue: raw `text`, or `messages`."""
+
+    text: str = ""
+    messages: tuple[Message, ...] = ()
+    #: In a chat, the start of a reply that was cut short and should go on.
+    reply: str = ""
+    #: With every default settled: `seed` and `max_new_tokens` are always set when generating.
+    request: Request = attrs.Factory(Request)
 
 
 @attrs.frozen

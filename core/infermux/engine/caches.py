@@ -45,7 +45,7 @@ class Caches:
     def __init__(self, decoder: Decoder[Any], *, backend: str, max_tokens: int, max_bytes: int) -> None:
         self.info = decoder.info
         self.max_tokens = max_tokens
-        self._decoder = decoder
+        self.decoder = decoder
         self._failure = f"The {backend} backend failed"
         self._token_budget = max_bytes // max(1, self.info.cache_bytes_per_token)
         self._slots: set[Slot] = set()  # Those with a cache.
@@ -78,17 +78,17 @@ class Caches:
             self.release(victim)
         return victim is not None
 
-    def advance(self, work: Sequence[tuple[Query, int]]) -> None:
-        """One `forward`, which takes that many more tokens of each query."""
+    def advance(self, work: Sequence[tuple[Query, int]]) -> float:
+        """One `forward`, which takes that many more tokens of each query. Gives its seconds."""
         try:
             with reraised_as(InferenceError, self._failure):
                 steps = [self._step(query, count) for query, count in work]
                 started = time.perf_counter()
-                results = self._decoder.forward(steps)
+                results = self.decoder.forward(steps)
                 seconds = time.perf_counter() - started
                 for (query, _), step, logits in zip(work, steps, results, strict=True):
-                    query.runtime_seconds += seconds
                     self._accept(query, step, logits)
+                return seconds
         except CacheFullError:
             raise
         except BaseException:
@@ -126,8 +126,8 @@ class Caches:
         for slot in list(self._slots):
             self.release(slot)
         with reraised_as(InferenceError, self._failure):
-            self._decoder.close()
-        del self._decoder
+            self.decoder.close()
+        del self.decoder
 
     def _restart_pays(self, query: Query) -> bool:
         """Whether one step from position zero gets further than the cache is, or feeding single tokens."""
@@ -137,7 +137,7 @@ class Caches:
     def _step(self, query: Query, count: int) -> Step[Cache]:
         slot = query.slot
         if slot.cache is None:
-            slot.cache = self._decoder.new_cache(CacheSpec(max_tokens=self.max_tokens))
+            slot.cache = self.decoder.new_cache(CacheSpec(max_tokens=self.max_tokens))
             self._slots.add(slot)
         end = len(slot.ids) + count
         rows = query.rows if end == len(query.ids) else 0

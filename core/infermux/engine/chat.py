@@ -43,10 +43,6 @@ class ChatHistory(History):
     def open_reply(self) -> Sequence[int]:
         return (self.turns[-1].ids or ()) if self.turns and self.turns[-1].is_open else ()
 
-    @property
-    def text_context(self) -> Sequence[int]:
-        return self.open_reply
-
     def with_message(self, message: Message) -> Self:
         turn = Turn(message=message, escaped=escape(self.tokenizer, message.content))
         return self._built((*self.turns, turn))
@@ -65,9 +61,6 @@ class ChatHistory(History):
         ids = [*self.ids, *reply.ids]
         spans = {**self.spans, len(turns): (len(self.ids) - len(self.open_reply), len(ids))}
         return self._with_ids(ids, turns=(*turns, turn), spans=spans, lead=None, settled=len(ids))
-
-    def first_messages(self, count: int) -> Self:
-        return self._built(self.turns[:count])
 
     def first_tokens(self, length: int) -> Self:
         kept = self.ids[:length]
@@ -94,16 +87,8 @@ class ChatHistory(History):
             f"Use rewind({nearest}), or rewind(messages=...)."
         )
 
-    def shortened_to(self, length: int) -> Self:
-        history = self
-        while len(history.ids) > length:
-            roles = [turn.message.role for turn in history.turns]
-            starts = [i for i, role in enumerate(roles) if role == "user"]
-            if len(starts) < 2:
-                break
-            system = [turn for turn in history.turns[: starts[1]] if turn.message.role == "system"]
-            history = history._built((*system, *history.turns[starts[1] :]))
-        return history
+    def _keeping(self, indices: Sequence[int]) -> Self:
+        return self._built(tuple(self.turns[index] for index in indices))
 
     def _generated(self, text: str, ids: tuple[int, ...], lead: str, *, is_open: bool) -> Turn:
         message = Message(role="assistant", content=text)

@@ -31,6 +31,8 @@ class Delivery:
     streamer: Streamer | None
     #: Whether the caller sees the reply as it comes. If not, a cancel keeps all that was generated.
     is_live: bool
+    #: False where the backend hides its tokens, and the ids in the reports only count them.
+    has_ids: bool
     load_time: float
     tokenization: float
     submit: Callable[[Job[Report]], None]
@@ -115,17 +117,18 @@ class Delivery:
         seen.sampled += delta.sampled
         seen.logprobs += delta.logprobs
         seen.finish_reason = delta.finish_reason
-        if self.streamer is not None and delta.ids:
+        if self.streamer is not None and self.has_ids and delta.ids:
             self.streamer.put(delta.ids)
-        if delta.remainder and (put_text := getattr(self.streamer, "put_text", None)):
-            put_text(delta.remainder)
+        tokenless = delta.remainder if self.has_ids else text
+        if tokenless and (put_text := getattr(self.streamer, "put_text", None)):
+            put_text(tokenless)
         response = None
         if all(candidate.finish_reason for candidate in self._delivered):
             response = self._response()
             self.end()
         return Chunk(
             text=text,
-            token_ids=ids,
+            token_ids=ids if self.has_ids else None,
             index=delta.index,
             finish_reason=delta.finish_reason,
             done=response is not None,
@@ -137,7 +140,7 @@ class Delivery:
         metrics = GenerationMetrics.of_call(
             totals.steps,
             load_time=self.load_time,
-            num_input_tokens=len(history.ids) - history.settled,
+            num_input_tokens=history.length - history.settled,
             num_cached_tokens=max(0, totals.reused - history.settled),
         )
         metrics.raw.tokenization_durations.append(self.tokenization)
@@ -145,7 +148,7 @@ class Delivery:
         candidates = [
             Candidate(
                 text="".join(seen.texts),
-                token_ids=seen.sampled,
+                token_ids=seen.sampled if self.has_ids else None,
                 finish_reason=seen.finish_reason or "cancelled",
                 logprobs=None if self.plan.request.logprobs is None else seen.logprobs,
             )

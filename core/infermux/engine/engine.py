@@ -1,91 +1,92 @@
-"""The `Engine` over any `Decoder`."""
+"""The calls of an `Engine`, written once over a runtime that lives on a worker thread."""
 
 import time
 import weakref
-from collections.abc import Callable
-from contextlib import ExitStack
-from datetime import datetime
-from typing import Any, Self
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, ClassVar, Self
+
+import attrs
 
 from infermux.contract.backend import LoadRequest
-from infermux.contract.decoder import Decoder, DecoderInfo
-from infermux.contract.errors import ConfigError, ModelError, reraised_as
+from infermux.contract.errors import ConfigError, ModelError, UnsupportedFeatureError, reraised_as
 from infermux.contract.protocols import Session, Tokenizer
 from infermux.contract.results import EngineInfo, Feature
-from infermux.contract.settings import SessionOptions
-from infermux.engine.caches import Caches
+from infermux.contract.settings import EngineSettings, Request, SessionOptions
 from infermux.engine.planning import Limits
 from infermux.engine.scheduler import Scheduler
-from infermux.engine.scoring import MAX_ROWS_A_STEP
-from infermux.engine.session import DecoderSession
+from infermux.engine.session import BaseSession
+from infermux.engine.text_only import HiddenTokenizer
 from infermux.engine.worker import Worker
 from infermux.models.conversion import require_weights
-from infermux.text.assets import TextAssets, read_text_assets
 
-# For a model whose files state no window.
+# For a model that states no window.
 _DEFAULT_WINDOW = 2048
+_OPTIONS = {*attrs.fields_dict(SessionOptions), *attrs.fields_dict(Request)}
+_HANDLED_HERE = {"max_new_tokens", "stop", "num_responses", "on_overflow"}
+_SETTINGS_FOR_THE_RUNTIME = {"kv_cache_bytes": "kv_cache_bytes", "sequence_batch_size": "sequence_batch_size"}
+_SETTINGS_FOR_THE_RUNTIME |= {"max_top_k": "top_k"}
 
 
-class DecoderEngine:
-    """Gives a `Decoder` the whole of `infermux.Engine`.
+@attrs.frozen(kw_only=True)
+class Runtime:
+    """What `BaseEngine.open` loaded."""
 
-    `open_decoder` is called on the engine's worker thread, as is every method of what it returns.
-    `assets` default to what the model's files hold.
-    """
+    #: The weights' real type, spelt as the `weights` setting is.
+    weights: str
+    #: The most tokens that a session can hold.
+    window: int | None
+    #: Frees it, on the worker thread. It should hold no reference to the engine.
+    close: Callable[[], object] = lambda: None
+    tokenizer: Tokenizer = attrs.Factory(HiddenTokenizer)
+    vocab_size: int = 2**31
+    features: Collection[Feature] = ()
+    sampling_defaults: Mapping[str, Any] = attrs.Factory(dict)
 
-    def __init__(
-        self, request: LoadRequest, open_decoder: Callable[[], Decoder[Any]], assets: TextAssets | None = None
-    ) -> None:
+
+class BaseEngine(ABC):
+    """All of `infermux.Engine`, for a runtime that supplies `open` and a `session_type`."""
+
+    session_type: ClassVar[type[BaseSession]]
+    #: The sampling options, and settings such as `kv_cache_bytes`, that it honours. Others are refused.
+    supported: ClassVar[Collection[str]] = ()
+
+    def __init__(self, request: LoadRequest) -> None:
         started = time.perf_counter()
         settings = request.settings
-        self.assets = assets = assets or read_text_assets(request.model)
-        self.worker = Worker(lambda: _open_scheduler(request, open_decoder, assets.window))
+        for name, needs in _SETTINGS_FOR_THE_RUNTIME.items():
+            if needs not in self.supported and getattr(settings, name) != getattr(EngineSettings(), name):
+                raise UnsupportedFeatureError(
+                    f"The {request.backend} backend has no '{name}'. Leave it unset."
+                )
+        opened: list[Runtime] = []
+
+        def open_on_worker() -> Scheduler:
+            with reraised_as(ModelError, f"The {request.backend} backend cannot load {request.model.name}"):
+                opened.append(self.open(request))
+            return self._scheduler(opened[0])
+
+        self._worker = Worker(open_on_worker)
         # Also runs when the engine is dropped, and when the program ends.
-        self._stop = weakref.finalize(self, self.worker.stop)
-        scheduler = self.worker.scheduler
-        decoder = scheduler.caches.info
-        self.info = EngineInfo(
-            backend=request.backend,
-            device=request.device.name,
-            emulated=request.device.emulated,
-            model=request.model.name,
-            revision=request.model.revision,
-            weights=decoder.weights,
-            max_num_tokens=scheduler.caches.max_tokens,
-            threads=request.threads,
-            features=frozenset({*decoder.features, Feature.TOKEN_IDS, Feature.LOGITS}),
-            reason=request.reason,
-            skipped=request.skipped,
-        )
-        self.limits = Limits(
-            max_num_tokens=self.info.max_num_tokens,
-            vocab_size=decoder.vocab_size,
-            max_top_k=settings.max_top_k,
-        )
-        self.steps_per_sync = settings.num_decode_steps_per_sync
-        multi_row = Feature.MULTI_ROW_LOGITS in decoder.features and not decoder.prefill_from_zero
-        self.rows_a_step = min(MAX_ROWS_A_STEP, scheduler.step_tokens) if multi_row else 1
-        self._defaults = dict(assets.sampling_defaults)
-        if cap := settings.max_top_k:
-            self._defaults["top_k"] = min(self._defaults.get("top_k") or cap, cap)
+        self._stop = weakref.finalize(self, self._worker.stop)
         try:
-            self._defaults |= self.limits.parse_options(SessionOptions, request.session_defaults, "[session]")
-        except ConfigError:
+            self._adopt(opened[0], request)
+        except BaseException:
             self.close()
             raise
-        self.load_time = (time.perf_counter() - started) * 1000
+        self._load_time = (time.perf_counter() - started) * 1000
 
-    @property
-    def tokenizer(self) -> Tokenizer:
-        return self.assets.tokenizer
+    @abstractmethod
+    def open(self, request: LoadRequest) -> Runtime:
+        """Load the model. It runs on the worker thread."""
 
     def create_session(self, **options: Any) -> Session:
-        self.worker.require_alive()
-        given = self.limits.parse_options(SessionOptions, options, "create_session")
-        return DecoderSession(self, SessionOptions(**self._defaults | given), datetime.now())
+        self._worker.require_alive()
+        given = self._limits.parse_options(SessionOptions, options, "create_session")
+        return self.session_type(self, SessionOptions(**self._defaults | given))
 
     def close(self) -> None:
-        self.worker.stop()
+        self._worker.stop()
         self._stop.detach()
 
     def __enter__(self) -> Self:
@@ -94,41 +95,45 @@ class DecoderEngine:
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
+    def _scheduler(self, runtime: Runtime) -> Scheduler:
+        return Scheduler(runtime.close)
 
-def _open_scheduler(
-    request: LoadRequest, open_decoder: Callable[[], Decoder[Any]], window: int | None
-) -> Scheduler:
-    with ExitStack() as on_failure:
-        with reraised_as(ModelError, f"The {request.backend} backend cannot load {request.model.name}"):
-            decoder = open_decoder()
-        on_failure.callback(decoder.close)
-        require_weights(request, decoder.info.weights)
-        max_tokens = _max_num_tokens(request, decoder.info, window)
-        caches = Caches(
-            decoder, backend=request.backend, max_tokens=max_tokens, max_bytes=request.kv_cache_bytes
+    def _adopt(self, runtime: Runtime, request: LoadRequest) -> None:
+        settings = request.settings
+        require_weights(request, runtime.weights)
+        self.tokenizer = runtime.tokenizer
+        self.info = EngineInfo(
+            backend=request.backend,
+            device=request.device.name,
+            emulated=request.device.emulated,
+            model=request.model.name,
+            revision=request.model.revision,
+            weights=runtime.weights,
+            max_num_tokens=fit_max_num_tokens(request, runtime.window, {}),
+            threads=request.threads,
+            features=frozenset(runtime.features),
+            reason=request.reason,
+            skipped=request.skipped,
         )
-        scheduler = Scheduler(caches, _step_tokens(request, decoder.info))
-        on_failure.pop_all()
-        return scheduler
+        self._limits = Limits(
+            max_num_tokens=self.info.max_num_tokens,
+            vocab_size=runtime.vocab_size,
+            max_top_k=settings.max_top_k,
+            refused=_OPTIONS - _HANDLED_HERE - set(self.supported),
+            backend=request.backend,
+        )
+        self._steps_per_sync = settings.num_decode_steps_per_sync
+        self._defaults = dict(runtime.sampling_defaults)
+        if cap := settings.max_top_k:
+            self._defaults["top_k"] = min(self._defaults.get("top_k") or cap, cap)
+        self._defaults |= self._limits.parse_options(SessionOptions, request.session_defaults, "[session]")
 
 
-def _max_num_tokens(request: LoadRequest, info: DecoderInfo, window: int | None) -> int:
+def fit_max_num_tokens(request: LoadRequest, window: int | None, bounds: Mapping[str, int | None]) -> int:
+    """The setting, or else the most that the window and the named `bounds` allow."""
     wanted = request.settings.max_num_tokens
-    per_token = max(1, info.cache_bytes_per_token)
-    bounds = {
-        "the model's window": window or wanted or _DEFAULT_WINDOW,
-        f"the cache of {request.backend}": info.capacity,
-        f"kv_cache_bytes = {request.kv_cache_bytes}, at {per_token} a token,": request.kv_cache_bytes
-        // per_token,
-    }
+    bounds = {"the model's window": window or wanted or _DEFAULT_WINDOW, **bounds}
     tokens, cause = min((tokens, cause) for cause, tokens in bounds.items() if tokens is not None)
     if tokens < (wanted or 1):
         raise ConfigError(f"max_num_tokens = {wanted or 1} does not fit: {cause} holds {tokens} tokens.")
     return wanted or tokens
-
-
-def _step_tokens(request: LoadRequest, info: DecoderInfo) -> int:
-    wanted, most = request.settings.sequence_batch_size, info.max_step_tokens
-    if most and wanted > most:
-        raise ConfigError(f"sequence_batch_size = {wanted} is over the {most} that {request.backend} takes.")
-    return wanted or min(info.preferred_step_tokens, most or info.preferred_step_tokens)

@@ -1,20 +1,16 @@
 """The one generation loop. It runs on the worker, and every way of calling reads its reports."""
 
 import time
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 
 import attrs
 
-from infermux.contract.protocols import Floats, Tokenizer
 from infermux.contract.results import FinishReason, TokenLogprob
 from infermux.contract.settings import Request
-from infermux.engine.caches import Caches, Query, Slot
+from infermux.engine.caches import Query
 from infermux.engine.history import History
 from infermux.engine.jobs import Job, Steps
-from infermux.sampling.logprobs import token_logprob
-from infermux.sampling.sampler import Sampler
-from infermux.text.detokenizer import Detokenizer
-from infermux.text.encoding import encode_after
 from infermux.text.stops import Release, StopGate
 
 
@@ -59,116 +55,92 @@ class Report:
     reused: int = 0
 
 
-class _Candidate:
-    """One reply in the making."""
+class Writer(ABC):
+    """One candidate in the making. A subclass says where its tokens come from."""
 
-    def __init__(self, plan: Plan, index: int, slot: Slot) -> None:
-        history = plan.history
-        self.slot = slot
-        self.ids = list(history.ids)
+    def __init__(self, plan: Plan, index: int) -> None:
         self.finished = False
-        self.detokenization = 0.0
+        self.count = 0
         self._plan = plan
-        self._tokenizer: Tokenizer = history.tokenizer
-        self._sampler = Sampler(
-            plan.request,
-            seed=plan.seed,
-            candidate=index,
-            draws=plan.draws,
-            history=history.ids,
-            reply=history.open_reply,
-        )
-        self._detokenizer = Detokenizer(self._tokenizer.decode, history.text_context)
         self._gate = StopGate(plan.request.stop)
         self._delta = Delta(index=index)
-        self._released = len(self.ids)
+        # What the gate holds back.
+        self._held: list[int] = []
         self._held_logprobs: list[TokenLogprob] = []
 
-    def accept(self, logits: Floats) -> None:
-        request = self._plan.request
-        token = self._sampler.sample(logits)
-        self.ids.append(token)
-        if request.logprobs is not None:
-            self._held_logprobs.append(token_logprob(logits, token, request.logprobs))
+    def ask(self) -> Sequence[Query]:
+        """What the next `step` needs from the decoder."""
+        return ()
 
-        started = time.perf_counter()
-        is_end = token in self._tokenizer.eos_ids and not request.ignore_eos
-        text = self._detokenizer.flush() if is_end else self._detokenizer.push(token)
-        self._take(self._gate.push(token, text, settled=is_end or self._detokenizer.settled))
-        is_last = len(self.ids) - len(self._plan.history.ids) == self._plan.max_new_tokens
-        if not self.finished and (is_end or is_last):
-            self._take(self._gate.flush())
-            self._finish("stop" if is_end else "length")
-        self.detokenization += (time.perf_counter() - started) * 1000
+    @abstractmethod
+    def step(self, report: Report) -> float:
+        """Get a token and `_append` it. Gives the seconds that the runtime took."""
+
+    @abstractmethod
+    def close(self) -> None: ...
 
     def hand_over(self, report: Report) -> None:
         if self._delta.sampled or self._delta.finish_reason:
             report.deltas.append(self._delta)
             self._delta = Delta(index=self._delta.index)
-        report.detokenization += self.detokenization
-        self.detokenization = 0.0
+
+    def _append(self, token: int, text: str, *, settled: bool = True, is_end: bool = False) -> None:
+        self.count += 1
+        self._held.append(token)
+        self._take(self._gate.push(token, text, settled=settled))
+        if not self.finished and (is_end or self.count == self._plan.max_new_tokens):
+            self._end("stop" if is_end else "length")
+
+    def _end(self, reason: FinishReason) -> None:
+        self._take(self._gate.flush())
+        self.finished, self._delta.finish_reason = True, reason
 
     def _take(self, release: Release) -> None:
         delta = self._delta
         delta.text += release.text
         delta.ids += release.token_ids
-        kept_end = self._released + len(release.token_ids)
-        end = len(self.ids) if release.stopped else kept_end
-        delta.sampled += self.ids[self._released : end]
-        delta.logprobs += self._held_logprobs[: end - self._released]
-        del self._held_logprobs[: end - self._released]
-        self._released = end
+        count = len(self._held if release.stopped else release.token_ids)
+        delta.sampled += self._held[:count]
+        delta.logprobs += self._held_logprobs[:count]
+        del self._held[:count], self._held_logprobs[:count]
         if release.stopped:
-            delta.remainder = release.remainder
-            previous = self.ids[kept_end - 1]
-            delta.remainder_ids = encode_after(self._tokenizer, previous, release.remainder, special=False)
-            self._finish("stop")
+            self.finished, delta.finish_reason, delta.remainder = True, "stop", release.remainder
+            delta.remainder_ids = self._encode(release.remainder, hidden=count - len(release.token_ids))
 
-    def _finish(self, reason: FinishReason) -> None:
-        self.finished = True
-        self._delta.finish_reason = reason
+    def _encode(self, remainder: str, hidden: int) -> Sequence[int]:
+        """The ids of what a stop string left of the last `hidden` tokens."""
+        return ()
 
 
-def generate(
-    job: Job[Report], *, plan: Plan, caches: Caches, slot: Slot, steps_per_sync: int | None
-) -> Steps:
+def generate(job: Job[Report], *, start: Callable[[], Sequence[Writer]], steps_per_sync: int | None) -> Steps:
     """Without `steps_per_sync` nobody is listening, and the caller is woken once, at the end."""
-    count = plan.request.num_responses
-    candidates = [_Candidate(plan, index, Slot() if index else slot) for index in range(count)]
     report, started = Report(), job.submitted_at
+    live = writers = start()
 
     def hand_over() -> None:
         nonlocal report
-        for candidate in candidates:
-            candidate.hand_over(report)
+        for writer in writers:
+            writer.hand_over(report)
         job.post(report)
         report = Report()
 
     try:
-        prompt = Query(slot, plan.history.ids)
-        yield [prompt]
-        report.reused = prompt.reused or 0
-        for candidate in candidates[1:]:
-            caches.fork(slot, candidate.slot)
-        live, queries = candidates, [prompt] * count
         while True:
-            for candidate, query in zip(live, queries, strict=True):
-                assert query.logits is not None
-                candidate.accept(query.logits[-1])
+            yield [query for writer in live for query in writer.ask()]
+            before = sum(writer.count for writer in live)
+            in_runtime = sum(writer.step(report) for writer in live)
             now = time.perf_counter()
-            in_runtime = sum(query.runtime_seconds for query in set(queries))
-            report.steps.append(((now - started) * 1000, in_runtime * 1000, len(live)))
+            tokens = sum(writer.count for writer in live) - before
+            report.steps.append(((now - started) * 1000, in_runtime * 1000, tokens))
             started = now
-            if not (live := [candidate for candidate in live if not candidate.finished]):
+            if not (live := [writer for writer in live if not writer.finished]):
                 return
-            if steps_per_sync and (len(report.steps) == steps_per_sync or queries[0] is prompt):
+            if steps_per_sync and (len(report.steps) == steps_per_sync or not before):
                 hand_over()
             while job.is_ahead:
                 yield ()
                 started = time.perf_counter()  # That wait was the caller's time.
-            queries = [Query(candidate.slot, candidate.ids) for candidate in live]
-            yield queries
     finally:
         hand_over()
-        for candidate in candidates[1:]:
-            caches.release(candidate.slot)
+        for writer in writers:
+            writer.close()

@@ -11,6 +11,8 @@ from infermux.contract.protocols import Tokenizer
 from infermux.contract.results import Message
 from infermux.text.encoding import encode_after
 
+MIXED = "A session is raw or a chat, and this one is {}. Use another session, or rewind(0)."
+
 
 @attrs.frozen(kw_only=True)
 class Reply:
@@ -33,22 +35,42 @@ class History(ABC):
     settled: int = 0
 
     @property
+    def length(self) -> int:
+        return len(self.ids)
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.length and not self.messages
+
+    @property
     def messages(self) -> list[Message]:
         return []
 
+    def with_text(self, text: str) -> Self:
+        raise InputError(MIXED.format("a chat"))
+
+    def with_tokens(self, ids: Sequence[int]) -> Self:
+        raise InputError(MIXED.format("a chat"))
+
+    def with_message(self, message: Message) -> Self:
+        raise InputError(MIXED.format("raw"))
+
+    def first_messages(self, count: int) -> Self:
+        return self._keeping(range(count))
+
     @property
-    @abstractmethod
     def open_reply(self) -> Sequence[int]:
         """The trailing ids, if they are a reply that was cut short."""
+        return ()
 
     @property
-    @abstractmethod
     def text_context(self) -> Sequence[int]:
         """The ids whose text the next reply continues."""
+        return self.open_reply
 
-    @abstractmethod
     def awaiting_reply(self) -> Self:
         """With whatever must stand before a reply."""
+        return self
 
     @abstractmethod
     def with_reply(self, reply: Reply) -> Self: ...
@@ -57,8 +79,21 @@ class History(ABC):
     def first_tokens(self, length: int) -> Self: ...
 
     def shortened_to(self, length: int) -> Self:
-        """Without as many of the oldest exchanges as it takes, and as can go."""
-        return self
+        """Without as many of the oldest exchanges as it takes, and as can go. System messages stay."""
+        history = self
+        while history.length > length:
+            roles = [message.role for message in history.messages]
+            starts = [i for i, role in enumerate(roles) if role == "user"]
+            if len(starts) < 2:
+                break
+            history = history._keeping(
+                [i for i, role in enumerate(roles) if role == "system" or i >= starts[1]]
+            )
+        return history
+
+    def _keeping(self, indices: Sequence[int]) -> Self:
+        """With only these messages."""
+        raise InputError(MIXED.format("raw"))
 
     def _with_ids(self, ids: list[int], **changes: object) -> Self:
         settled = min(self.settled, common_prefix(self.ids, ids))
@@ -92,9 +127,6 @@ class RawHistory(History):
 
     def with_tokens(self, ids: Sequence[int]) -> Self:
         return self._fixed([*self.ids, *ids], is_open=False)
-
-    def awaiting_reply(self) -> Self:
-        return self
 
     def with_reply(self, reply: Reply) -> Self:
         ids = [*self.ids, *reply.ids]

@@ -2,12 +2,12 @@
 
 import operator
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import attrs
 
-from infermux.contract.errors import ConfigError, ContextOverflowError, InputError
+from infermux.contract.errors import ConfigError, ContextOverflowError, InputError, UnsupportedFeatureError
 from infermux.contract.fields import parse_fields
 from infermux.contract.settings import Request, SamplingOptions, SessionOptions
 from infermux.engine.generation import Plan
@@ -23,11 +23,18 @@ class Limits:
     max_num_tokens: int
     vocab_size: int
     max_top_k: int | None
+    #: The options that the backend cannot honour.
+    refused: Collection[str] = ()
+    backend: str = ""
 
     def parse_options(
         self, cls: type[SamplingOptions], given: Mapping[str, Any], source: str
     ) -> dict[str, Any]:
         options = parse_fields(cls, given, source)
+        for name in options.keys() & self.refused:
+            raise UnsupportedFeatureError(
+                f"The {self.backend} backend has no '{name}'. Choose another backend."
+            )
         if self.max_top_k and not 0 < options.get("top_k", 1) <= self.max_top_k:
             raise ConfigError(
                 f"{source}: top_k = {options['top_k']} asks for more than max_top_k = {self.max_top_k}."
@@ -81,23 +88,23 @@ def plan_generation(
     request = Request(**inherited | dict(asked))
     if "" in request.stop:
         raise ConfigError("A stop string cannot be empty.")
-    if not history.ids and not history.messages:
+    if history.is_empty:
         raise InputError("The prompt is empty. Add text, tokens or a message first.")
     limit = limits.max_num_tokens
     history = history.awaiting_reply()
     if options.on_overflow == "drop_oldest":
         reserved = max(1, min(request.max_new_tokens or limit // 4, limit // 2))
         history = history.shortened_to(limit - reserved).awaiting_reply()
-    if not history.ids:
+    if not history.length:
         raise InputError("The chat template rendered these messages as an empty prompt.")
     limits.require_ids(history.ids)
-    limits.require_room(len(history.ids) + 1)
+    limits.require_room(history.length + 1)
     if "seed" in asked:  # Its draws count from the start of the reply, whatever came before.
         random = RandomState(seed=asked["seed"], draws=len(history.open_reply))
     return Plan(
         history=history,
         request=request,
-        max_new_tokens=min(request.max_new_tokens or limit, limit - len(history.ids)),
+        max_new_tokens=min(request.max_new_tokens or limit, limit - history.length),
         seed=random.seed,
         draws=random.draws,
     )

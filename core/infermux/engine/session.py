@@ -1,66 +1,62 @@
-"""The `Session` of a `DecoderEngine`."""
+"""The calls of a `Session`, written once over a history and a source of tokens."""
 
 import functools
 import time
-import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
-from datetime import datetime
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self
 
 import attrs
 
-from infermux.contract.errors import CancelledError, ConfigError, InputError, UnsupportedFeatureError
+from infermux.contract.backend import Prompt
+from infermux.contract.errors import ConfigError, InputError, UnsupportedFeatureError
 from infermux.contract.protocols import Floats, Streamer
-from infermux.contract.results import Chunk, Message, Response
+from infermux.contract.results import Chunk, Feature, Message, Response
 from infermux.contract.settings import Request, SessionOptions
-from infermux.engine import scoring
-from infermux.engine.caches import Slot
-from infermux.engine.chat import ChatHistory
 from infermux.engine.delivery import Delivery
-from infermux.engine.generation import generate
+from infermux.engine.generation import Plan, Writer, generate
 from infermux.engine.guard import Guard
-from infermux.engine.history import History, RawHistory, require_position
-from infermux.engine.jobs import End, Job, Steps
+from infermux.engine.history import History, require_position
+from infermux.engine.jobs import Job
 from infermux.engine.planning import RandomState, plan_generation
 from infermux.engine.streams import AsyncStream, Stream, read_all, read_in_background
-from infermux.text.template import ChatTemplate
+from infermux.engine.text_only import TextHistory, TextWriter, hidden
 
 if TYPE_CHECKING:
-    from infermux.engine.engine import DecoderEngine
-
-T = TypeVar("T")
-_MIXED = "A session is raw or a chat, and this one is {}. Use another session, or rewind(0)."
+    from infermux.engine.engine import BaseEngine
 
 
-class DecoderSession:
-    """See `infermux.Session`. The history lives here; the worker makes the cache follow it when needed."""
+class BaseSession(ABC):
+    """All of `infermux.Session`, for a runtime that supplies `stream_text` and `size_in_tokens`."""
 
-    def __init__(self, engine: "DecoderEngine", options: SessionOptions, now: datetime) -> None:
-        self._engine = engine
-        self._limits = engine.limits
-        self._worker = engine.worker
-        self._caches = engine.worker.scheduler.caches
+    def __init__(self, engine: "BaseEngine", options: SessionOptions) -> None:
+        self.engine = engine
+        self._limits = engine._limits
+        self._worker = engine._worker
         self._options = options
-        self._now = now
         self._random = RandomState() if options.seed is None else RandomState(seed=options.seed)
-        assets = engine.assets
-        self._empty = RawHistory(
-            tokenizer=assets.tokenizer, bos_id=assets.tokenizer.bos_id if assets.adds_bos else None
-        )
-        self._history: History = self._empty
+        self._history = self._empty_history(is_chat=False)
         self._tokenization = 0.0  # Milliseconds since the last reply.
         self._guard = Guard(self._worker)
-        self._slot = Slot()
-        release = functools.partial(self._caches.release, self._slot)
-        self._free_cache = weakref.finalize(self, self._worker.post, release)
-        if options.chat_template:
-            self._template()  # A wrong one is refused at once.
+
+    @abstractmethod
+    def size_in_tokens(self, text: str) -> int:
+        """The token count of `text`. It is called on the caller's thread."""
+
+    def stream_text(self, prompt: Prompt) -> Iterator[str]:
+        """The reply, one token's text at a time, until the model ends it. It runs on the worker thread."""
+        raise UnsupportedFeatureError(f"{type(self).__name__} does not define stream_text.")
+
+    def prompt_size(self, prompt: Prompt) -> int:
+        """The token count of `prompt`. Override it to count what the runtime's chat template adds."""
+        texts = [prompt.text, *(message.content for message in prompt.messages), prompt.reply]
+        return sum(self.size_in_tokens(text) for text in texts if text)
 
     @property
-    def token_ids(self) -> list[int]:
-        return list(self._delivered().ids)
+    def token_ids(self) -> list[int] | None:
+        return list(self._delivered().ids) if Feature.TOKEN_IDS in self.engine.info.features else None
 
     @property
     def messages(self) -> list[Message]:
@@ -68,15 +64,15 @@ class DecoderSession:
 
     def add_query_chunk(self, text: str) -> None:
         with self._editing():
-            history = self._raw()
             if self._limits.require_text(text):
-                self._keep(history.with_text(text))
+                self._keep(self._history.with_text(text))
 
     def add_tokens(self, ids: Iterable[int]) -> None:
+        if Feature.TOKEN_IDS not in self.engine.info.features:
+            raise hidden("add_tokens")
         with self._editing():
-            history = self._raw()
             if parsed := self._limits.parse_ids(ids):
-                self._keep(history.with_tokens(parsed))
+                self._keep(self._history.with_tokens(parsed))
 
     def add_message(self, role: str, content: str | Sequence[str]) -> None:
         if not (isinstance(role, str) and role.isidentifier() and role.islower()):
@@ -84,7 +80,8 @@ class DecoderSession:
         parts = content if isinstance(content, list | tuple) else [content]
         text = self._limits.require_text("".join(map(self._limits.require_text, parts)))
         with self._editing():
-            self._keep(self._chat().with_message(Message(role=role, content=text)))
+            history = self._empty_history(is_chat=True) if self._history.is_empty else self._history
+            self._keep(history.with_message(Message(role=role, content=text)))
 
     def rewind(self, length: int | None = None, *, messages: int | None = None) -> None:
         if (length is None) == (messages is None):
@@ -92,56 +89,31 @@ class DecoderSession:
         with self._editing():
             history = self._history
             if messages is not None:
-                if not isinstance(history, ChatHistory) and history.ids:
+                if history.length and not history.messages:
                     raise InputError("A raw session has no messages. Rewind it by a length in tokens.")
                 count = require_position(messages, "messages", len(history.messages))
-                self._history = self._chat().first_messages(count) if count else self._empty
-            elif not (length := require_position(length, "tokens", len(history.ids))):
-                self._history = self._empty
-            elif length < len(history.ids):
+                self._history = history.first_messages(count) if count else self._empty_history(is_chat=False)
+            elif not (length := require_position(length, "tokens", history.length)):
+                self._history = self._empty_history(is_chat=False)
+            elif length < history.length:
                 self._history = history.first_tokens(length)
-
-    def size_in_tokens(self, text: str) -> int:
-        return len(self._engine.tokenizer.encode(text))
 
     def prefill(self) -> None:
         with self._guard.held():
-            self._prefill()
+            self._prefill(None)
 
-    def clone(self, **options: Any) -> "DecoderSession":
+    def clone(self, **options: Any) -> Self:
         changes = self._limits.parse_options(SessionOptions, options, "clone")
         with self._guard.held():
-            clone = DecoderSession(self._engine, attrs.evolve(self._options, **changes), self._now)
+            clone = type(self)(self.engine, attrs.evolve(self._options, **changes))
             if changes.get("seed", self._random.seed) == self._random.seed:
                 clone._random = self._random
-            history = self._history
-            if isinstance(history, ChatHistory) and changes.keys() & {"chat_template", "template_kwargs"}:
-                history = history.with_template(clone._template())
-            clone._keep(history)
-            self._prefill(copy=clone._slot)
+            clone._inherit(self)
+            self._prefill(clone)
             return clone
 
     def next_logprobs(self, ids: Iterable[int]) -> Floats:
-        scored = self._limits.parse_ids(ids)
-        with self._guard.held():
-            self._limits.require_room(len(self._history.ids) + len(scored))
-            if len(scored) > scoring.MAX_SCORED_IDS:
-                raise InputError(
-                    f"next_logprobs takes up to {scoring.MAX_SCORED_IDS} ids, not {len(scored)}. "
-                    "Score a part, add it with add_tokens, and go on."
-                )
-            steps = functools.partial(
-                scoring.score,
-                history=self._history.ids,
-                ids=scored,
-                slot=self._slot,
-                rows=self._engine.rows_a_step,
-                width=self._limits.vocab_size,
-            )
-            logprobs: Floats | None = self._run(steps)
-            if logprobs is None:
-                raise CancelledError("next_logprobs was cancelled.")
-            return logprobs
+        raise hidden("next_logprobs")
 
     def predict(self, **request: Any) -> Response:
         return read_all(self._begin(request, is_live=request.get("streamer") is not None))
@@ -163,7 +135,7 @@ class DecoderSession:
     def close(self) -> None:
         if not self._worker.is_inherited:
             self._guard.close()
-            self._free_cache()
+            self._release()
             self._worker.wait_for_step()
 
     def __enter__(self) -> Self:
@@ -199,17 +171,16 @@ class DecoderSession:
         plan = plan_generation(self._history, self._options, self._random, asked, self._limits)
         steps = functools.partial(
             generate,
-            plan=plan,
-            caches=self._caches,
-            slot=self._slot,
-            steps_per_sync=self._engine.steps_per_sync if is_live else None,
+            start=functools.partial(self._writers, plan),
+            steps_per_sync=self.engine._steps_per_sync if is_live else None,
         )
         delivery = Delivery(
             plan=plan,
             job=Job(steps, self._worker.wake),
             streamer=streamer,
             is_live=is_live,
-            load_time=self._engine.load_time,
+            has_ids=Feature.TOKEN_IDS in self.engine.info.features,
+            load_time=self.engine._load_time,
             tokenization=self._tokenization + (time.perf_counter() - started) * 1000,
             submit=self._worker.submit,
             on_end=functools.partial(self._commit, own_seed="seed" not in asked),
@@ -233,26 +204,6 @@ class DecoderSession:
             return delivery.plan.history.with_reply(reply)
         return self._history
 
-    def _prefill(self, copy: Slot | None = None) -> None:
-        ids = self._history.ids
-        self._run(
-            functools.partial(scoring.prefill, ids=ids, caches=self._caches, slot=self._slot, copy=copy)
-        )
-
-    def _run(self, steps: Callable[[Job[T]], Steps]) -> T | None:
-        job = Job(steps, self._worker.wake)
-        self._guard.watch(job)
-        try:
-            self._worker.submit(job)
-            result = job.take()
-        finally:
-            job.cancel()
-        if not isinstance(result, End):
-            return result
-        if result.error is not None:
-            raise result.error
-        return None
-
     @contextmanager
     def _editing(self) -> Iterator[None]:
         with self._guard.held():
@@ -263,30 +214,23 @@ class DecoderSession:
     def _keep(self, history: History) -> None:
         if self._options.on_overflow == "drop_oldest":
             history = history.shortened_to(self._limits.max_num_tokens)
-        self._limits.require_room(len(history.ids))
+        self._limits.require_room(history.length)
         self._limits.require_ids(history.ids)
         self._history = history
 
-    def _raw(self) -> RawHistory:
-        if not isinstance(self._history, RawHistory):
-            raise InputError(_MIXED.format("a chat"))
-        return self._history
+    # A session with tokens and a KV cache overrides the rest.
 
-    def _chat(self) -> ChatHistory:
-        history = self._history
-        if isinstance(history, ChatHistory):
-            return history
-        if history.ids:
-            raise InputError(_MIXED.format("raw"))
-        return ChatHistory(tokenizer=history.tokenizer, bos_id=history.bos_id, template=self._template())
+    def _empty_history(self, *, is_chat: bool) -> History:
+        return TextHistory(tokenizer=self.engine.tokenizer, bos_id=None, measure=self.prompt_size)
 
-    def _template(self) -> ChatTemplate:
-        assets = self._engine.assets
-        source = self._options.chat_template or assets.chat_template
-        if source is None:
-            raise UnsupportedFeatureError(
-                f"{self._engine.info.model} has no chat template. Set chat_template, or give it raw text "
-                "with add_query_chunk (infermux run --raw)."
-            )
-        variables = {**assets.template_variables, **(self._options.template_kwargs or {})}
-        return ChatTemplate(source, variables, self._now)
+    def _inherit(self, parent: Self) -> None:
+        self._keep(parent._history)
+
+    def _writers(self, plan: Plan) -> Sequence[Writer]:
+        return [TextWriter(plan, index, self.stream_text) for index in range(plan.request.num_responses)]
+
+    def _prefill(self, clone: Self | None) -> None:  # noqa: B027
+        """Compute the history, and share that with `clone`. Without a cache, each reply replays it."""
+
+    def _release(self) -> None:  # noqa: B027
+        """Free what the worker holds for this session."""

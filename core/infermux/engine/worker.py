@@ -34,7 +34,7 @@ class Worker:
         )
         self._thread.start()
         try:
-            self.scheduler = _wait(opened)
+            self._scheduler = _wait(opened)
         except BaseException:
             self._stop_soon()
             raise
@@ -58,7 +58,22 @@ class Worker:
         job.submitted_at = time.perf_counter()
         with self._lock:
             self.require_alive()
-            self._inbox.put(lambda: self.scheduler.add(job))
+            self._inbox.put(lambda: self._scheduler.add(job))
+
+    def call(self, function: Callable[[], T]) -> T:
+        """Run `function` between two steps, and wait for its result."""
+        future: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(function())
+            except BaseException as error:
+                future.set_exception(error)
+
+        with self._lock:
+            self.require_alive()
+            self._inbox.put(run)
+        return _wait(future)
 
     def wake(self) -> None:
         self._inbox.put(None)

@@ -1,0 +1,82 @@
+"""Answers the jobs' queries: decides whose tokens go into each `forward`, within the limits."""
+
+import itertools
+from collections.abc import Sequence
+
+from infermux.contract.errors import CacheFullError
+from infermux.contract.results import Feature
+from infermux.engine.caches import Caches, Query, Slot
+from infermux.engine.scheduler import Running, Scheduler
+
+
+class BatchingScheduler(Scheduler):
+    """When memory is short, older jobs win, so that one always makes progress."""
+
+    def __init__(self, caches: Caches, step_tokens: int) -> None:
+        super().__init__(caches.close)
+        self._caches = caches
+        self._step_tokens = step_tokens
+        self._max_sequences = caches.info.max_sequences if Feature.BATCH in caches.info.features else 1
+        self._clock = itertools.count(1)
+        self._crowded = False  # The decoder's own pool is full: only the oldest query runs.
+
+    def advance(self) -> None:
+        super().advance()
+        if work := self._pick():
+            self._forward(work)
+
+    def _finish(self, running: Running, error: BaseException | None = None) -> None:
+        self._crowded = False
+        super()._finish(running, error)
+
+    def _pick(self) -> list[tuple[Running, Query, int]]:
+        by_age = [(r, query) for r in self._running if not r.job.cancelled for query in r.unanswered]
+        turns = sorted(range(len(by_age)), key=lambda rank: by_age[rank][0].last_served)
+        work: list[tuple[Running, Query, int]] = []
+        picked: set[Slot] = set()
+        room, reserved = self._step_tokens, 0
+        for rank in [0] if self._crowded and by_age else turns:
+            running, query = by_age[rank]
+            if len(work) == self._max_sequences or not room:
+                break
+            try:
+                self._caches.align(query)
+                missing = len(query.ids) - len(query.slot.ids)
+                # The wanted rows must all be in the last step.
+                count = missing if missing <= room else min(room, missing - query.rows)
+                if self._caches.info.prefill_from_zero and query.slot.ids:
+                    count = min(count, 1)
+                protected = picked.union(older.slot for _, older in by_age[: rank + 1])
+                if count > 0 and self._caches.make_room(reserved + missing, protected):
+                    work.append((running, query, count))
+                    picked.add(query.slot)
+                    room, reserved = room - count, reserved + count
+            except BaseException as error:
+                self._finish(running, error)
+                return []
+        return work
+
+    def _forward(self, work: Sequence[tuple[Running, Query, int]]) -> None:
+        served = {running: query for running, query, _ in work}
+        try:
+            try:
+                seconds = self._caches.advance([(query, count) for _, query, count in work])
+            except CacheFullError:
+                if not self._relieve_pool():
+                    raise
+                return
+        except BaseException as error:
+            for running in served:
+                self._finish(running, error)
+            return
+        for running, query in served.items():
+            query.runtime_seconds += seconds  # Once a job, however many of its candidates took part.
+            running.last_served = next(self._clock)
+
+    def _relieve_pool(self) -> bool:
+        """Evict an idle cache, or else make all but the oldest query wait and evict theirs."""
+        waiting = [query.slot for running in self._running for query in running.unanswered]
+        if self._caches.evict_one(waiting[:1] if self._crowded else waiting):
+            return True
+        was_crowded, self._crowded = self._crowded, True
+        return not was_crowded

@@ -1,0 +1,110 @@
+"""The history and the candidates of a runtime that hides its tokens. It keeps text, and replays it."""
+
+import time
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import Self
+
+import attrs
+
+from infermux.contract.backend import Prompt
+from infermux.contract.errors import InferenceError, UnsupportedFeatureError, reraised_as
+from infermux.contract.results import Message
+from infermux.engine.generation import Plan, Report, Writer
+from infermux.engine.history import History, Reply
+
+# An odd step, so that a seed's candidates and later replies all differ.
+_SEED_STRIDE = 0x9E3779B1
+_MOST_RESPONSES = 128
+
+
+def hidden(what: str) -> UnsupportedFeatureError:
+    return UnsupportedFeatureError(f"This backend hides its tokens and logits, so it has no {what}.")
+
+
+class HiddenTokenizer:
+    vocab_size = 0
+    bos_id = None
+    eos_ids = ()
+
+    def encode(self, text: str, *, special: bool = True) -> list[int]:
+        raise hidden("encode")
+
+    def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
+        if ids:
+            raise hidden("decode")
+        return ""
+
+    def token_bytes(self, id: int) -> bytes:
+        raise hidden("token_bytes")
+
+
+@attrs.frozen(kw_only=True)
+class TextHistory(History):
+    measure: Callable[[Prompt], int]
+    prompt: Prompt = attrs.Factory(Prompt)
+    size: int = 0
+
+    @property
+    def length(self) -> int:
+        return self.size
+
+    @property
+    def messages(self) -> list[Message]:
+        unfinished = [Message(role="assistant", content=self.prompt.reply)] if self.prompt.reply else []
+        return [*self.prompt.messages, *unfinished]
+
+    def with_text(self, text: str) -> Self:
+        return super().with_text(text) if self.messages else self._with(Prompt(text=self.prompt.text + text))
+
+    def with_message(self, message: Message) -> Self:
+        if self.prompt.text:
+            return super().with_message(message)
+        return self._with(Prompt(messages=(*self.messages, message)))
+
+    def with_reply(self, reply: Reply) -> Self:
+        prompt, text = self.prompt, self.prompt.reply + reply.text
+        if prompt.text:
+            prompt = Prompt(text=prompt.text + text)
+        elif reply.finished:
+            prompt = Prompt(messages=(*prompt.messages, Message(role="assistant", content=text)))
+        else:
+            prompt = Prompt(messages=prompt.messages, reply=text)
+        history = self._with(prompt)
+        return attrs.evolve(history, settled=history.size)
+
+    def first_tokens(self, length: int) -> Self:
+        raise hidden("rewind by tokens; rewind(messages=...) and rewind(0) work")
+
+    def _keeping(self, indices: Sequence[int]) -> Self:
+        return self._with(Prompt(messages=tuple(self.messages[index] for index in indices)))
+
+    def _with(self, prompt: Prompt) -> Self:
+        with reraised_as(InferenceError, "The backend failed to count tokens"):
+            size = self.measure(prompt)
+        return attrs.evolve(self, prompt=prompt, size=size, settled=min(self.settled, size))
+
+
+class TextWriter(Writer):
+    def __init__(self, plan: Plan, index: int, stream_text: Callable[[Prompt], Iterator[str]]) -> None:
+        super().__init__(plan, index)
+        assert isinstance(plan.history, TextHistory)
+        offset = plan.draws * _MOST_RESPONSES + index
+        seed = (plan.seed + offset * _SEED_STRIDE) % 2**32
+        request = attrs.evolve(plan.request, seed=seed, max_new_tokens=plan.max_new_tokens)
+        prompt = attrs.evolve(plan.history.prompt, request=request)
+
+        def pieces() -> Generator[str, None, None]:
+            with reraised_as(InferenceError, "The backend failed"):
+                yield from stream_text(prompt)
+
+        self._pieces = pieces()
+
+    def step(self, report: Report) -> float:
+        started = time.perf_counter()
+        text = next(self._pieces, None)
+        seconds = time.perf_counter() - started
+        self._append(0, text or "", is_end=text is None)  # The end counts as a token, as on every backend.
+        return seconds
+
+    def close(self) -> None:
+        self._pieces.close()
