@@ -2,8 +2,9 @@
 
 import itertools
 from collections.abc import Sequence
+from contextlib import suppress
 
-from infermux.contract.errors import CacheFullError
+from infermux.contract.errors import CacheFullError, InferenceError
 from infermux.contract.results import Feature
 from infermux.engine.caches import Caches, Query, Slot
 from infermux.engine.scheduler import Running, Scheduler
@@ -27,6 +28,9 @@ class BatchingScheduler(Scheduler):
 
     def _finish(self, running: Running, error: BaseException | None = None) -> None:
         self._crowded = False
+        for query in running.queries if error else ():
+            with suppress(InferenceError):  # The first error is the one to report.
+                self._caches.release(query.slot)  # It may hold the cause, such as NaN.
         super()._finish(running, error)
 
     def _pick(self) -> list[tuple[Running, Query, int]]:

@@ -80,21 +80,14 @@ class Caches:
 
     def advance(self, work: Sequence[tuple[Query, int]]) -> float:
         """One `forward`, which takes that many more tokens of each query. Gives its seconds."""
-        try:
-            with reraised_as(InferenceError, self._failure):
-                steps = [self._step(query, count) for query, count in work]
-                started = time.perf_counter()
-                results = self.decoder.forward(steps)
-                seconds = time.perf_counter() - started
-                for (query, _), step, logits in zip(work, steps, results, strict=True):
-                    self._accept(query, step, logits)
-                return seconds
-        except CacheFullError:
-            raise
-        except BaseException:
-            for query, _ in work:
-                self.release(query.slot)
-            raise
+        with reraised_as(InferenceError, self._failure):
+            steps = [self._step(query, count) for query, count in work]
+            started = time.perf_counter()
+            results = self.decoder.forward(steps)
+            seconds = time.perf_counter() - started
+            for (query, _), step, logits in zip(work, steps, results, strict=True):
+                self._accept(query, step, logits)
+        return seconds
 
     def fork(self, source: Slot, target: Slot) -> None:
         """Give the empty `target` a copy of `source`'s cache where that can be done."""
