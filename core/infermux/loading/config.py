@@ -33,6 +33,8 @@ class Layer:
     #: Unchecked: only a backend knows its own options.
     backends: Mapping[str, Mapping[str, Any]]
     targets: tuple[Mapping[str, Any], ...]
+    #: The config file's folder, from which its paths count.
+    folder: Path | None
     #: False for a file that was merely found in the working folder.
     trusted: bool = True
 
@@ -142,6 +144,7 @@ def _layer(given: Mapping[str, Any], source: str, folder: Path | None = None) ->
         _refuse_misplaced(key, f"{source}, [session]", list(_SESSION_KEYS))
     return Layer(
         source=source,
+        folder=folder,
         engine=_engine_table(table, source, folder),
         session=parse_fields(SessionOptions, session, f"{source}, [session]"),
         backends={name: normal_table(t, f"{source}, [backends.{name}]") for name, t in backends.items()},

@@ -66,8 +66,10 @@ def backend_options(config: Config, registry: Registry) -> dict[str, Any]:
                     raise ConfigError(f"{source}: no such backend. Did you mean '{match}'?")
                 continue
             cls = registry.backends[name].options
-            tables[name] |= parse_fields(cls, table, source)
-            for key in table:
+            for key, value in parse_fields(cls, table, source).items():
+                tables[name][key] = (
+                    layer.folder / value if layer.folder and isinstance(value, Path) else value
+                )
                 if not layer.trusted and attrs.fields_dict(cls)[key].metadata.get("loads_native_code"):
                     raise ConfigError(
                         f"{source}: '{key}' loads native code, so it is refused in a file that was only "

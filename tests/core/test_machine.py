@@ -1,0 +1,48 @@
+import os
+
+import pytest
+
+from infermux.loading.machine import default_kv_cache_bytes, default_threads
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)), raising=False)
+
+    def with_files(files):
+        for name, content in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(content)
+        return tmp_path
+
+    return with_files
+
+
+@pytest.mark.parametrize(
+    ("files", "threads"),
+    [
+        ({}, 16),
+        ({"proc/self/cgroup": "0::/\n", "sys/fs/cgroup/cpu.max": "200000 100000\n"}, 2),
+        ({"proc/self/cgroup": "0::/\n", "sys/fs/cgroup/cpu.max": "50000 100000\n"}, 1),
+        ({"proc/self/cgroup": "0::/\n", "sys/fs/cgroup/cpu.max": "max 100000\n"}, 16),
+        ({"proc/self/cgroup": "0::/pod/box\n", "sys/fs/cgroup/pod/cpu.max": "300000 100000\n"}, 3),
+        (
+            {
+                "proc/self/cgroup": "4:cpu,cpuacct:/docker/box\n",
+                "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "200000\n",
+                "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000\n",
+            },
+            2,
+        ),
+        ({f"sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list": f"{n % 8}" for n in range(16)}, 8),
+    ],
+)
+def test_threads_of_sixteen_visible_cores(machine, files, threads):
+    assert default_threads(machine(files)) == threads
+
+
+def test_a_containers_memory_bounds_the_cache(machine):
+    assert (
+        default_kv_cache_bytes(machine({"proc/self/cgroup": "0::/", "sys/fs/cgroup/memory.max": "4000"}))
+        == 1000
+    )
