@@ -65,8 +65,9 @@ class _Verdicts:
             if number in self._known and report.when == "call":
                 report.outcome, report.wasxfail, outcome = "skipped", self._known[number], "known failure"
         report.infermux_outcome = outcome
+        needs = item.get_closest_marker("infermux_clause").args[1:]
         entry = self._clauses.setdefault(
-            number, {"clause": number, "text": text, "outcome": outcome, "detail": detail}
+            number, {"clause": number, "text": text, "needs": needs, "outcome": outcome, "detail": detail}
         )
         if _OUTCOMES.index(outcome) < _OUTCOMES.index(entry["outcome"]):
             entry.update(outcome=outcome, detail=detail)

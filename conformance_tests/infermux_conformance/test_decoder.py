@@ -1,7 +1,6 @@
 """Decoder
 
-Each loop starts with its smallest input, so a failure shows the smallest that fails. Logits are compared with
-the `reference` backend's: within 0.005 in log-probability in float32, and otherwise by KL.
+Each loop starts with its smallest input, so a failure shows the smallest that fails.
 """
 
 import pytest
