@@ -36,7 +36,11 @@ def test_sentencepiece_keeps_its_spaces(pieces):
     chat.add_message("user", "b")
     assert chat.clone().predict(**say_both).text == "Hello world"
     assert [chunk.text for chunk in chat.clone().stream(**say_both)] == ["Hello", " world"]
-    assert [chat.predict(**say_both | {"max_new_tokens": 1}).text for _ in range(2)] == ["Hello", " world"]
+    streamed = []
+    streamer = infermux.TextStreamer(pieces.tokenizer, skip_prompt=True, callback_function=streamed.append)
+    say_one = say_both | {"max_new_tokens": 1, "streamer": streamer}
+    assert [chat.predict(**say_one).text for _ in range(2)] == ["Hello", " world"]
+    assert "".join(streamed) == "Hello world"
     chat.add_message("user", "b")
     assert chat.token_ids == pieces.tokenizer.encode("<s>[INST] b [/INST] Hello world</s>[INST] b [/INST]")
 

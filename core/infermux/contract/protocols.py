@@ -42,7 +42,11 @@ class Tokenizer(Protocol):
 
 @runtime_checkable
 class Streamer(Protocol):
-    """Follows a generation's tokens. An optional `put_text(text)` gets text that a stop cut off a token."""
+    """Follows a generation's tokens.
+
+    Two more methods are optional. `put_text(text)` gets text that has no token, such as what a stop left
+    of one. `put_context(token_ids)` comes first, with the last tokens of the text that the reply continues.
+    """
 
     def put(self, token_ids: list[int], /) -> object:
         """First the tokens added since the last reply, then the reply's tokens as they come."""

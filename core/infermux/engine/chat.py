@@ -122,19 +122,23 @@ class ChatHistory(History):
         text = self.template.render(messages, add_generation_prompt=prompt)
         ids: list[int] = []
         spans = {}
-        cursor = 0
+        cursor = passed = 0  # What is encoded, and what is known to belong to earlier turns.
 
         def encode(piece: str) -> None:
             added = encode_escaped(self.tokenizer, ids[-1] if ids else None, piece)
             ids.extend(added if ids or not added else self._begun(added))
 
         for index, turn in enumerate(turns):
-            if found := self._find_reply(turn, text, cursor):
+            if found := self._find_reply(turn, text, max(cursor, passed)):
                 start, end, reply_ids = found
                 encode(text[cursor:start])
                 spans[index] = (len(ids), len(ids) + len(reply_ids))
                 ids.extend(reply_ids)
                 cursor = end
+            elif turn.message.role != "system":  # Some templates move that one.
+                at = text.find(content := turn.escaped.strip(), max(cursor, passed))
+                # The next reply's lead may reach back into this text.
+                passed = max(passed, at + len(content) - _LEAD_CHARACTERS if at >= 0 else 0, at)
         encode(text[cursor:])
         lead = text[-_LEAD_CHARACTERS:] if prompt else None
         return self._with_ids(ids, turns=turns, spans=spans, lead=lead)

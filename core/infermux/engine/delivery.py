@@ -11,6 +11,7 @@ from infermux.contract.results import Candidate, Chunk, FinishReason, Response, 
 from infermux.engine.generation import Delta, Plan, Report
 from infermux.engine.history import Reply
 from infermux.engine.jobs import End, Job
+from infermux.text.detokenizer import CONTEXT_TOKENS
 
 
 @attrs.define
@@ -91,6 +92,8 @@ class Delivery:
         self._started = True
         if self.streamer is not None:
             history = self.plan.history
+            if put_context := getattr(self.streamer, "put_context", None):
+                put_context(list(history.text_context[-CONTEXT_TOKENS:]))
             self.streamer.put(history.ids[history.settled :])
         self.submit(self.job)
 

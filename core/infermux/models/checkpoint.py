@@ -82,6 +82,6 @@ def _shards(main: Path) -> list[Path]:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
-    message = f"{path} is missing, truncated or not safetensors; delete it and fetch it again"
+    message = f"{path.resolve()} is missing, truncated or not safetensors; delete it and fetch it again"
     with reraised_as(ModelError, message), safetensors.safe_open(path, framework="numpy") as file:
         yield file

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 _REPLACEMENT = "\ufffd"
 # A character has at most four bytes, so this many tokens without a new one are not UTF-8.
 _GIVE_UP_AFTER = 12
+#: How many earlier tokens can matter to the next one's text.
+CONTEXT_TOKENS = 12
 
 
 class Detokenizer:
@@ -14,7 +16,7 @@ class Detokenizer:
         """`context` holds earlier tokens, whose whole characters have been shown."""
         self._decode = decode
         self._window: list[int] = []
-        for size in range(1, min(len(context), _GIVE_UP_AFTER) + 1):
+        for size in range(1, min(len(context), CONTEXT_TOKENS) + 1):
             self._window = list(context[-size:])
             if decode(self._window)[:1] not in ("", _REPLACEMENT):
                 break

@@ -43,14 +43,21 @@ class TextStreamer:
         self.token_callback_function = token_callback_function
         self.decode_kwargs = {"skip_special_tokens": skip_special_tokens, **(decode_kwargs or {})}
         self._detokenizer: Detokenizer | None = None  # None until the prompt has come.
+        self._context: list[int] = []
         self._word = ""
+
+    def put_context(self, token_ids: list[int]) -> None:
+        """Take the last tokens of the text that the reply continues, for its first space or character."""
+        self._context = token_ids
 
     def put(self, token_ids: Any) -> None:
         """Take a flat list of ids, or a batch of one. A generation's first call carries its prompt."""
         ids = _flat(token_ids)
         is_prompt = self._detokenizer is None
         if self._detokenizer is None:
-            self._detokenizer = Detokenizer(self._decode, ids if self.skip_prompt else ())
+            self._detokenizer = Detokenizer(
+                self._decode, self._context if self.skip_prompt or not ids else ()
+            )
         if is_prompt and self.skip_prompt:
             return
         if self.token_callback_function and ids:
@@ -75,7 +82,7 @@ class TextStreamer:
     def end(self) -> None:
         """Hand out the last word, and get ready for another generation."""
         text = self._word + (self._detokenizer.flush(cut_short=True) if self._detokenizer else "")
-        self._word, self._detokenizer = "", None
+        self._word, self._context, self._detokenizer = "", [], None
         self.on_finalized_text(text, stream_end=True)
 
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
