@@ -211,7 +211,7 @@ def test_fork_and_exit(subject):
         print(os.wait()[1], session.predict().text)
         running = threading.Event()
         session.add_query_chunk("Hello world")
-        session.predict_async(lambda chunk: running.set(), ignore_eos=True)
+        session.predict_async(lambda chunk: running.set())
         running.wait()
     """)
     assert printed.split() == ["0", "bye"]

@@ -48,9 +48,7 @@ class Runner:
         while True:  # infermux stops reading at max_new_tokens, a stop string or a cancel.
             torch.manual_seed((request.seed or 0) * 1_000_003 + ids.shape[1])  # Sessions share this state.
             mask = torch.ones_like(ids)
-            ids = self._model.generate(
-                ids, attention_mask=mask, past_key_values=past, max_new_tokens=1, **options
-            )
+            ids = self._model.generate(ids, attention_mask=mask, cache=past, max_new_tokens=1, **options)
             if ids[0, -1] in ends:
                 return
             yield text.step(self._tokenizer.backend_tokenizer, int(ids[0, -1])) or ""

@@ -50,7 +50,7 @@ class TorchDecoder(Decoder[TorchCache]):
         self.info = DecoderInfo(
             vocab_size=probe.logits.shape[-1],
             weights="float32",
-            cache_bytes_per_token=sum(2 * layer.keys.nbytes for layer in probe.past_key_values.layers),
+            cache_bytes_per_token=sum(2 * layer.keys.nbytes for layer in probe.cache.layers),
             features={Feature.FORK, Feature.REWIND, Feature.MULTI_ROW_LOGITS},
         )
 
@@ -66,7 +66,7 @@ class TorchDecoder(Decoder[TorchCache]):
         for step in steps:
             output = self.model(
                 torch.tensor([step.tokens]),
-                past_key_values=step.cache.past,
+                cache=step.cache.past,
                 use_cache=True,
                 logits_to_keep=max(1, step.logit_rows),  # To transformers, 0 means all.
             )

@@ -92,5 +92,7 @@ def test_auto_goes_by_priority_format_and_device_and_says_why(checkpoint):
         load(registry, checkpoint, backend="onnx")
     with pytest.raises(infermux.BackendUnavailableError, match="Did you mean 'plain'"):
         load(registry, checkpoint, backend="plane")
+    with pytest.raises(infermux.ConfigError, match=r"target 2.*Did you mean 'plain'"):
+        load(registry, checkpoint, targets=[{"device": "cpu"}, {"backend": "plane"}])
     with pytest.raises(infermux.DeviceUnavailableError, match=r"(?s)target 1.*npu.*target 2.*metal"):
         load(registry, checkpoint, targets=[{"device": "npu"}, {"device": "metal"}])

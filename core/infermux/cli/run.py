@@ -72,7 +72,7 @@ def _read_prompt(prompt: str) -> str:
                 f"Standard input is over the {_MOST_CHARACTERS:,} characters that a prompt may be."
             )
         # So that `echo TEXT |` is the same as the argument TEXT.
-        prompt = prompt.replace("\r\n", "\n").removesuffix("\n")
+        prompt = prompt.removesuffix("\n")
     if not (text := utf8_text(prompt)):
         raise InputError("The prompt is empty.")
     return text

@@ -159,9 +159,11 @@ def _engine_table(given: object, source: str, folder: Path | None) -> dict[str, 
     table = parse_fields(EngineSettings, table, source)
     for key in table.keys() & {"model", "revision", "variant", "backend", "device"}:
         table[key] = table[key].strip().lower() if key in ("backend", "device") else table[key].strip()
-        if not table[key] or min(table[key]) < " ":
+        if not table[key]:
+            raise ConfigError(f"{source}: {key} is empty. Give it a value, or leave it out.")
+        if min(table[key]) < " ":
             raise ConfigError(
-                f"{source}: {key} = {table[key]!r} is empty or holds a control character. In TOML, put a "
+                f"{source}: {key} = {table[key]!r} holds a control character. In TOML, put a "
                 "path with backslashes in 'single quotes'."
             )
     if not _DEVICE.fullmatch(table.get("device", "auto")):

@@ -9,7 +9,7 @@ import attrs
 
 from infermux.contract.backend import Backend, LoadRequest
 from infermux.contract.errors import ConfigError, ModelError, reraised_as
-from infermux.contract.fields import nearest, normal_key, parse, parse_fields
+from infermux.contract.fields import normal_key, parse, parse_fields
 from infermux.contract.protocols import Engine, Progress
 from infermux.loading import machine
 from infermux.loading.config import Config, read_config
@@ -61,9 +61,7 @@ def backend_options(config: Config, registry: Registry) -> dict[str, Any]:
         for name, table in layer.backends.items():
             source = f"{layer.source}, [backends.{name}]"
             if name not in registry.backends:
-                # One config serves many machines, and another may have that plugin.
-                if name not in registry.names and (match := nearest(name, registry.names, cutoff=0.75)):
-                    raise ConfigError(f"{source}: no such backend. Did you mean '{match}'?")
+                registry.refuse_misspelling(name, source)
                 continue
             cls = registry.backends[name].options
             for key, value in parse_fields(cls, table, source).items():

@@ -9,8 +9,8 @@ import pluggy
 
 from infermux.contract import hooks
 from infermux.contract.backend import API_VERSION, Backend, Device
-from infermux.contract.errors import describe
-from infermux.contract.fields import normal_key
+from infermux.contract.errors import ConfigError, describe
+from infermux.contract.fields import nearest, normal_key
 
 GROUP = "infermux"
 
@@ -62,6 +62,11 @@ class Registry:
     @property
     def names(self) -> list[str]:
         return sorted({*self.backends, *self._statuses})
+
+    def refuse_misspelling(self, name: str, source: str) -> None:
+        """One config serves many machines, so a name that is unlike any here may be another's plugin."""
+        if name not in self.names and (match := nearest(name, self.names, cutoff=0.75)):
+            raise ConfigError(f"{source}: no backend is named '{name}'. Did you mean '{match}'?")
 
     def status(self, name: str) -> Status:
         """The first call for a backend imports its runtime."""

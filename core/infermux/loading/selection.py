@@ -33,6 +33,10 @@ def first_that_runs(config: Config, registry: Registry, use: Callable[[Selection
     """`use` the first of the config's targets that this machine can run, or else its plain settings."""
     if not (targets := config.targets):
         return use(_select(config.settings, registry, ()))
+    for number, target in enumerate(targets, 1):
+        registry.refuse_misspelling(
+            normal_key(target.backend), f"{config.file or 'arguments'}, target {number}"
+        )
     skipped: list[str] = []
     kinds = set()
     for number, target in enumerate(targets, 1):
