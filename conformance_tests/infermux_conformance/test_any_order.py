@@ -3,10 +3,10 @@
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
-    Bundle,
     RuleBasedStateMachine,
-    consumes,
     initialize,
+    invariant,
+    precondition,
     rule,
     run_state_machine_as_test,
 )
@@ -15,9 +15,10 @@ from infermux import Feature
 from infermux_conformance.clauses import clause
 
 _TEXTS = st.sampled_from(["b", " world", "Hel", "lo the ferry", ", the north light to the winter island."])
+_WHICH = st.integers(0, 3)
 _SETTINGS = settings(
-    max_examples=12,
-    stateful_step_count=16,
+    max_examples=25,
+    stateful_step_count=12,
     derandomize=True,
     database=None,
     deadline=None,
@@ -35,38 +36,40 @@ class Tracked:
 
 
 class Sessions(RuleBasedStateMachine):
-    sessions = Bundle("sessions")
-
     def __init__(self, subject):
         super().__init__()
         self.subject = subject
         self.has_ids = Feature.TOKEN_IDS in subject.declared
+        self.live = []
 
-    @initialize(target=sessions, text=_TEXTS)
-    def first(self, text):
-        return self.create(text)
+    def pick(self, which):
+        return self.live[which % len(self.live)]
 
-    @rule(target=sessions, text=_TEXTS)
-    def create(self, text):
-        return Tracked(self.subject.session(text), text)
+    @initialize(text=_TEXTS)
+    def start_with_a_clone(self, text):
+        self.live.append(Tracked(self.subject.session(text), text))
+        self.clone(0)
 
-    @rule(tracked=sessions, text=_TEXTS, prefill=st.booleans())
-    def add(self, tracked, text, prefill):
+    @rule(which=_WHICH, text=_TEXTS, prefill=st.booleans())
+    def add(self, which, text, prefill):
+        tracked = self.pick(which)
         if len(tracked.text) < 200:
             tracked.session.add_query_chunk(text)
             tracked.text += text
         if prefill:
             tracked.session.prefill()
 
-    @rule(tracked=sessions, count=st.integers(1, 4))
-    def predict(self, tracked, count):
-        history = self.history(tracked)
+    @rule(which=_WHICH, count=st.integers(1, 3))
+    def predict(self, which, count):
+        tracked = self.pick(which)
+        history = tracked.session.token_ids or tracked.text
         response = tracked.session.predict(max_new_tokens=count)
         self.subject.assert_greedy(history, response)
         tracked.text += response.text
 
-    @rule(tracked=sessions, after=st.integers(0, 2))
-    def cancel(self, tracked, after):
+    @rule(which=_WHICH, after=st.integers(0, 2))
+    def cancel(self, which, after):
+        tracked = self.pick(which)
         stream = tracked.session.stream(max_new_tokens=12)
         chunks = [next(stream) for _ in range(after)]
         tracked.session.cancel()
@@ -74,27 +77,33 @@ class Sessions(RuleBasedStateMachine):
         assert chunks[-1].finish_reason == "cancelled"
         tracked.text += "".join(chunk.text for chunk in chunks)
 
-    @rule(target=sessions, tracked=sessions)
-    def clone(self, tracked):
-        return Tracked(tracked.session.clone(), tracked.text)
+    @precondition(lambda self: len(self.live) < 4)
+    @rule(which=_WHICH)
+    def clone(self, which):
+        self.live.append(Tracked(self.pick(which).session.clone(), self.pick(which).text))
 
-    @rule(tracked=sessions, count=st.integers(1, 20))
-    def rewind(self, tracked, count):
-        if self.has_ids:
-            kept = self.history(tracked)[:-count] or self.history(tracked)[:1]
-            tracked.session.rewind(len(kept))
-            tracked.text = self.subject.engine.tokenizer.decode(kept)
+    @precondition(lambda self: self.has_ids)
+    @rule(which=_WHICH, count=st.integers(1, 20))
+    def rewind(self, which, count):
+        tracked = self.pick(which)
+        kept = tracked.session.token_ids[:-count] or tracked.session.token_ids[:1]
+        tracked.session.rewind(len(kept))
+        tracked.text = self.subject.engine.tokenizer.decode(kept)
 
-    @rule(tracked=consumes(sessions))
-    def close(self, tracked):
-        self.predict(tracked, 2)
-        tracked.session.close()
+    @precondition(lambda self: len(self.live) > 1)
+    @rule(which=_WHICH)
+    def close(self, which):
+        self.live.pop(which % len(self.live)).session.close()
 
-    def history(self, tracked):
-        if not self.has_ids:
-            return tracked.text
-        assert self.subject.engine.tokenizer.decode(tracked.session.token_ids) == tracked.text
-        return tracked.session.token_ids
+    @invariant()
+    def histories_hold(self):
+        for tracked in self.live if self.has_ids else ():
+            assert self.subject.engine.tokenizer.decode(tracked.session.token_ids) == tracked.text
+
+    def teardown(self):
+        for which, tracked in enumerate(self.live):
+            self.predict(which, 2)
+            tracked.session.close()
 
 
 @clause("A1")
