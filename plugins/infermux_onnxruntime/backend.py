@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from infermux.plugin import Backend, Device, Engine, LoadRequest, require_convertible
+from infermux_onnxruntime.distributions import describe_clash
 from infermux_onnxruntime.options import OnnxRuntimeOptions
 
 
@@ -17,9 +18,17 @@ class OnnxRuntimeBackend(Backend):
     priority = 20
 
     def devices(self) -> list[Device]:
-        from infermux_onnxruntime.runtime import ort
+        from infermux_onnxruntime.devices import find_providers
 
-        return [Device(name="cpu", kind="cpu", description=f"CPUExecutionProvider {ort.__version__}")]
+        return [provider.device for provider in find_providers()]
+
+    def why_missing(self, device: str) -> str:
+        from infermux_onnxruntime.devices import why_missing
+
+        return why_missing(device)
+
+    def notes(self) -> list[str]:
+        return [clash] if (clash := describe_clash()) else []
 
     def check_checkpoint(self, name: str, config: Mapping[str, Any]) -> None:
         export = f"optimum-cli export onnx -m {name} --task text-generation-with-past OUT"

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from infermux.plugin import Cache
+from infermux_onnxruntime.provider import Provider
 from infermux_onnxruntime.runtime import ort
 from infermux_onnxruntime.survey import CacheTensor
 
@@ -16,12 +17,22 @@ Array = NDArray[Any]
 _SMALLEST_GROWTH = 128
 
 
+def capacity_for(needed: int, max_tokens: int) -> int:
+    # Attention's scratch memory grows with the capacity, so that follows the need.
+    return min(max_tokens, needed + max(_SMALLEST_GROWTH, needed // 4))
+
+
 class OnnxCache(Cache):
     def __init__(
-        self, session: ort.InferenceSession, tensors: Sequence[CacheTensor], max_tokens: int
+        self,
+        session: ort.InferenceSession,
+        provider: Provider,
+        tensors: Sequence[CacheTensor],
+        max_tokens: int,
     ) -> None:
         self.length = 0
         self._session = session
+        self._provider = provider
         self._tensors = tensors
         self._max_tokens = max_tokens
         self._buffers: list[Array] = [np.zeros((1, t.heads, 0, t.head_size), t.dtype) for t in tensors]
@@ -37,6 +48,16 @@ class OnnxCache(Cache):
     def close(self) -> None:
         self._buffers = []
 
+    def _run_bound(self, binding: ort.IOBinding, feeds: Mapping[str, Array], count: int) -> Array:
+        """`binding` holds the cache, and has the logits as its first output."""
+        for name, array in feeds.items():
+            binding.bind_cpu_input(name, array)
+        binding.bind_output("logits")
+        self._session.run_with_iobinding(binding)
+        self.length += count
+        logits: Array = binding.get_outputs_as_ortvaluevector()[0].numpy()
+        return logits
+
 
 class InPlaceCache(OnnxCache):
     """Past and present are bound to one buffer, so a step copies nothing."""
@@ -46,13 +67,7 @@ class InPlaceCache(OnnxCache):
     def run(self, feeds: Mapping[str, Array], count: int) -> Array:
         if self.length + count > self._buffers[0].shape[2]:
             self._reallocate(self.length + count)
-        for name, array in feeds.items():
-            self._binding.bind_cpu_input(name, array)
-        self._binding.bind_output("logits")
-        self._session.run_with_iobinding(self._binding)
-        self.length += count
-        logits: Array = self._binding.get_outputs_as_ortvaluevector()[0].numpy()
-        return logits
+        return self._run_bound(self._binding, feeds, count)
 
     def fork(self) -> Self:
         twin = copy.copy(self)
@@ -64,8 +79,7 @@ class InPlaceCache(OnnxCache):
         self._binding = None
 
     def _reallocate(self, needed: int) -> None:
-        # Attention's scratch memory grows with the capacity, so that follows the need.
-        capacity = min(self._max_tokens, needed + max(_SMALLEST_GROWTH, needed // 4))
+        capacity = capacity_for(needed, self._max_tokens)
         self._binding = self._session.io_binding()
         self._binding.bind_output("logits")
         self._buffers = list(self._buffers)

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from infermux.plugin import Architecture, LoadRequest, convert_checkpoint, require_activations
+from infermux_onnxruntime.devices import provider_for
 from infermux_onnxruntime.runtime import ort
 
 MODEL_FILE = "model.onnx"
@@ -12,14 +13,17 @@ _GRAPH_VERSION = "1"
 
 def convert(request: LoadRequest) -> Path:
     weights = "int8" if request.settings.weights == "auto" else request.settings.weights
-    available = ("int8", "float32") if weights.startswith("int") else ("float32",)
+    available = provider_for(request).activations(weights)
     require_activations(request, weights, available)
     activations = request.settings.activation_data_type.replace("default", available[0])
 
     def write(architecture: Architecture, folder: Path) -> None:
-        from infermux_onnxruntime.operations import write_model  # onnx-ir is slow to import.
+        # onnx-ir is slow to import.
+        from infermux_onnxruntime.matrices import Recipe
+        from infermux_onnxruntime.operations import write_model
 
-        write_model(architecture, folder / MODEL_FILE, weights=weights, activations=activations)
+        recipe = Recipe(weights=weights, activations=activations, on_gpu=request.device.kind == "gpu")
+        write_model(architecture, folder / MODEL_FILE, recipe)
 
     key = {
         "weights": weights,

@@ -6,13 +6,16 @@ import numpy as np
 
 from infermux.plugin import CacheSpec, Decoder, DecoderInfo, Feature, Floats, Step
 from infermux_onnxruntime.cache import Array, ConcatenatingCache, InPlaceCache, OnnxCache
+from infermux_onnxruntime.device_cache import ConcatenatingDeviceCache, InPlaceDeviceCache
+from infermux_onnxruntime.provider import Provider
 from infermux_onnxruntime.runtime import ort
 from infermux_onnxruntime.survey import Survey
 
 
 class OnnxDecoder(Decoder[OnnxCache]):
-    def __init__(self, session: ort.InferenceSession, survey: Survey) -> None:
+    def __init__(self, session: ort.InferenceSession, provider: Provider, survey: Survey) -> None:
         self._session = session
+        self._provider = provider
         self._survey = survey
         self.info = DecoderInfo(
             vocab_size=survey.vocab_size,
@@ -28,14 +31,18 @@ class OnnxDecoder(Decoder[OnnxCache]):
         )
 
     def new_cache(self, spec: CacheSpec) -> OnnxCache:
-        kind = InPlaceCache if self._survey.appends_in_place else ConcatenatingCache
-        return kind(self._session, self._survey.cache, spec.max_tokens)
+        in_place = self._survey.appends_in_place and self._provider.appends_in_place
+        on_host = InPlaceCache if in_place else ConcatenatingCache
+        on_device = InPlaceDeviceCache if in_place else ConcatenatingDeviceCache
+        kind = on_device if self._provider.memory else on_host
+        return kind(self._session, self._provider, self._survey.cache, spec.max_tokens)
 
     def forward(self, steps: Sequence[Step[OnnxCache]]) -> list[Floats]:
         return [self._run(step) for step in steps]
 
     def close(self) -> None:
-        del self._session
+        with self._provider.lock:
+            del self._session
 
     def _run(self, step: Step[OnnxCache]) -> Floats:
         feeds = {name: np.asarray(_feed(name, step), dtype) for name, dtype in self._survey.inputs.items()}

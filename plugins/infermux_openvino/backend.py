@@ -17,10 +17,14 @@ class OpenVINOBackend(Backend):
     priority = 10
 
     def devices(self) -> list[Device]:
-        from infermux_openvino.runtime import ov
+        from infermux_openvino.devices import find_devices
 
-        name = ov.Core().get_property("CPU", "FULL_DEVICE_NAME")
-        return [Device(name="cpu", kind="cpu", description=name.strip())]
+        return list(find_devices())
+
+    def why_missing(self, device: str) -> str:
+        from infermux_openvino.devices import why_missing
+
+        return why_missing(device)
 
     def check_checkpoint(self, name: str, config: Mapping[str, Any]) -> None:
         export = f"optimum-cli export openvino -m {name} --task text-generation-with-past OUT"

@@ -1,9 +1,12 @@
 """Converts a checkpoint to OpenVINO IR, once."""
 
+from functools import partial
 from pathlib import Path
 
 from infermux.plugin import Architecture, LoadRequest, ModelError, convert_checkpoint
+from infermux_openvino.matrices import matrix_node, npu_matrix_node
 from infermux_openvino.operations import build_model
+from infermux_openvino.precision import require_precision
 from infermux_openvino.runtime import ov
 
 MODEL_FILE = "openvino_model.xml"
@@ -12,10 +15,13 @@ _GRAPH_VERSION = "1"
 
 
 def convert(request: LoadRequest) -> Path:
-    weights = "int8" if request.settings.weights == "auto" else request.settings.weights
+    for_npu = request.device.kind == "npu"
+    weights = request.settings.weights.replace("auto", "int4" if for_npu else "int8")
+    require_precision(request, weights)
+    store_matrix = partial(npu_matrix_node if for_npu else matrix_node, weights=weights)
 
     def write(architecture: Architecture, folder: Path) -> None:
-        model = build_model(architecture, weights)
+        model = build_model(architecture, store_matrix)
         try:
             ov.save_model(model, folder / MODEL_FILE, compress_to_fp16=False)
         except RuntimeError as error:  # OpenVINO does not say why a write failed.

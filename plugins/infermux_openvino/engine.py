@@ -1,8 +1,6 @@
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from infermux.plugin import (
     CacheSpec,
     Decoder,
@@ -11,11 +9,15 @@ from infermux.plugin import (
     ModelError,
     Step,
     UnsupportedFeatureError,
+    read_text_assets,
     require_weights,
 )
+from infermux_openvino.blocks import HostMemory, RemoteMemory
+from infermux_openvino.compiling import compile_model
 from infermux_openvino.convert import MODEL_FILE, convert
+from infermux_openvino.npu import NpuDecoder
 from infermux_openvino.paged import PagedDecoder, page_model
-from infermux_openvino.precision import precision_properties, require_applied, weights_of
+from infermux_openvino.precision import require_precision, weights_of
 from infermux_openvino.rows import ROWS, add_rows_input
 from infermux_openvino.runtime import ov
 from infermux_openvino.stateful import StatefulDecoder
@@ -26,40 +28,32 @@ _INPUTS = {"input_ids", "attention_mask", "position_ids", "beam_idx", ROWS}
 class OpenVINOEngine(DecoderEngine):
     def __init__(self, request: LoadRequest) -> None:
         path = request.model.path if request.model.format == "openvino" else convert(request) / MODEL_FILE
-        super().__init__(request, lambda: _open_decoder(path, request))
+        assets = read_text_assets(request.model)
+        super().__init__(request, lambda: _open_decoder(path, request, assets.window), assets)
 
 
-def _open_decoder(path: Path, request: LoadRequest) -> Decoder[Any]:
-    core = ov.Core()
-    model = _read_decoder(core, path)
+def _open_decoder(path: Path, request: LoadRequest, window: int | None) -> Decoder[Any]:
+    model = _read_decoder(path)
     weights = weights_of(model)
     require_weights(request, weights)
-    properties = precision_properties(request, weights, core.get_property("CPU", "OPTIMIZATION_CAPABILITIES"))
-    properties["INFERENCE_NUM_THREADS"] = request.threads
-    if request.threads < (psutil.cpu_count(logical=False) or 1):
-        properties["ENABLE_CPU_PINNING"] = False  # Or all such engines would crowd onto the first cores.
-
-    def compiled(model: ov.Model) -> ov.CompiledModel:
-        add_rows_input(model)
-        result = core.compile_model(model, "CPU", properties)
-        require_applied(result, properties)
-        return result
-
+    require_precision(request, weights)
+    if request.device.kind == "npu":
+        return NpuDecoder(model, weights, request, window)
     if request.options.attention != "stateful":
         try:
-            page_model(model)
-            return _tried(PagedDecoder(compiled(model), weights))
+            return _paged_decoder(model, weights, request)
         except (ImportError, RuntimeError, ModelError) as error:
             if request.options.attention == "paged":
                 raise UnsupportedFeatureError(
                     f"openvino cannot page {request.model.name} here; use attention='auto'. {error}"
                 ) from error
-            model = _read_decoder(core, path)
-    return StatefulDecoder(compiled(model), model, weights)
+            model = _read_decoder(path)
+    add_rows_input(model)
+    return StatefulDecoder(compile_model(model, weights, request), model, weights)
 
 
-def _read_decoder(core: ov.Core, path: Path) -> ov.Model:
-    model = core.read_model(path)
+def _read_decoder(path: Path) -> ov.Model:
+    model = ov.Core().read_model(path)
     inputs = {port.get_any_name() for port in model.inputs}
     has_logits = any("logits" in port.get_names() for port in model.outputs)
     if not (model.get_variables() and has_logits and {"input_ids"} <= inputs <= _INPUTS):
@@ -70,8 +64,13 @@ def _read_decoder(core: ov.Core, path: Path) -> ov.Model:
     return model
 
 
-def _tried(decoder: PagedDecoder) -> PagedDecoder:
-    """Some CPUs and head sizes have no paged kernel, which shows only when it first runs."""
+def _paged_decoder(model: ov.Model, weights: str, request: LoadRequest) -> PagedDecoder:
+    page_model(model)
+    add_rows_input(model)
+    compiled = compile_model(model, weights, request)
+    memory = RemoteMemory(compiled.get_context()) if request.device.kind == "gpu" else HostMemory()
+    decoder = PagedDecoder(compiled, weights, memory)
+    # Some devices and head sizes have no paged kernel, which shows only when it first runs.
     cache = decoder.new_cache(CacheSpec(max_tokens=1))
     decoder.forward([Step(cache=cache, tokens=[0], logit_rows=1)])
     cache.close()

@@ -5,10 +5,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from infermux.plugin import Matrix, pack_nibbles, quantize_int4, quantize_int8, to_float16
+from infermux.plugin import Floats, Matrix, pack_nibbles, quantize_int4, quantize_int8, to_float16
 from infermux_openvino.runtime import ops, ov
 
 _GROUP_SIZE = 32
+_NPU_GROUP_SIZE = 128
+# Steps to try for a group's largest value: clipping it makes the steps finer for the rest.
+_NPU_RANGES = (7.0, 7.5, 8.0, 8.5, 9.0)
 
 
 def matrix_node(matrix: Matrix, weights: str) -> ov.Node:
@@ -31,13 +34,48 @@ def matrix_node(matrix: Matrix, weights: str) -> ov.Node:
     return ops.reshape(groups, list(matrix.shape), special_zero=False)
 
 
+def npu_matrix_node(matrix: Matrix, weights: str) -> ov.Node:
+    """The same in the form that the NPU's pipeline recognises: no zero points, and float16 scales."""
+    if weights == "float16":
+        return matrix_node(matrix, weights)
+    rows, width = matrix.shape
+    group_size = min(width, _NPU_GROUP_SIZE)
+    if weights == "int8" or matrix.sensitive or width % group_size:
+        quantized = quantize_int8(matrix.load())
+        steps, scales = _constant(quantized.values[:, 0]), quantized.scales
+    else:
+        shape = (rows, width) if width == group_size else (rows, -1, group_size)
+        values, scales = _quantize_symmetric_int4(matrix.load().reshape(shape))
+        steps = _nibbles(values & 15, ov.Type.i4)
+    scaled = ops.multiply(ops.convert(steps, ov.Type.f16), _constant(to_float16(scales)))
+    return _widen(scaled if scales.ndim == 2 else ops.reshape(scaled, [rows, width], special_zero=False))
+
+
+def _quantize_symmetric_int4(groups: Floats) -> tuple[NDArray[np.int8], Floats]:
+    """Values from -8 to 7, and for each group along the last axis the scale with the least squared error."""
+    high, low = groups.max(axis=-1, keepdims=True), groups.min(axis=-1, keepdims=True)
+    # The sign puts the largest value on the negative side, which has a step more.
+    extent = np.where(high > -low, -high, -low)
+    extent[extent == 0] = 1
+
+    def rounded(scales: Floats) -> Floats:
+        return np.clip(np.rint(groups / scales), -8, 7)
+
+    candidates = [extent / steps for steps in _NPU_RANGES]
+    errors = [
+        np.square(rounded(scales) * scales - groups).sum(axis=-1, keepdims=True) for scales in candidates
+    ]
+    best = np.choose(np.argmin(errors, axis=0), candidates)
+    return rounded(best).astype(np.int8), best
+
+
 def _constant(array: NDArray[Any]) -> ov.Node:
     return ov.op.Constant(np.ascontiguousarray(array), shared_memory=True)
 
 
-def _nibbles(values: NDArray[np.int8]) -> ov.Node:
-    tensor = ov.Tensor(ov.Type.u4, ov.Shape(values.shape))
-    tensor.data[:] = pack_nibbles(values.reshape(-1))
+def _nibbles(values: NDArray[np.int8], element_type: ov.Type = ov.Type.u4) -> ov.Node:
+    tensor = ov.Tensor(element_type, ov.Shape(values.shape))
+    tensor.data.view(np.uint8)[:] = pack_nibbles(values.reshape(-1))
     return ov.op.Constant(tensor, shared_memory=True)
 
 

@@ -4,24 +4,25 @@ The graph is stateful, with optimum-intel's input names and its pattern around a
 OpenVINO's own transformations recognise: the one that pages the cache, and those that fuse kernels.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
 from infermux.plugin import Activation, Architecture, Attention, Linear, Matrix, Norm, require_handled
-from infermux_openvino.matrices import matrix_node
 from infermux_openvino.rows import pick_rows, rows_parameter
 from infermux_openvino.runtime import ops, ov
 
 
-def build_model(architecture: Architecture, weights: str) -> ov.Model:
-    operations = OpenVINOOperations(weights)
+def build_model(architecture: Architecture, store_matrix: Callable[[Matrix], ov.Node]) -> ov.Model:
+    operations = OpenVINOOperations(store_matrix)
     logits = architecture.build(operations)
     logits.get_tensor().set_names({"logits"})
     return ov.Model([ops.result(logits)], operations.sinks, operations.parameters, "decoder")
 
 
 class OpenVINOOperations:
-    def __init__(self, weights: str) -> None:
-        self._weights = weights
+    def __init__(self, store_matrix: Callable[[Matrix], ov.Node]) -> None:
+        self._store_matrix = store_matrix
         self._matrices: dict[str, ov.Node] = {}
         self._waves: dict[bytes, tuple[ov.Node, ov.Node]] = {}
         self._ids = _parameter("input_ids", [-1, -1], np.int64)
@@ -80,7 +81,7 @@ class OpenVINOOperations:
 
     def _matrix(self, matrix: Matrix) -> ov.Node:
         if matrix.name not in self._matrices:
-            self._matrices[matrix.name] = matrix_node(matrix, self._weights)
+            self._matrices[matrix.name] = self._store_matrix(matrix)
         return self._matrices[matrix.name]
 
     def _rotate(self, x: ov.Node, attention: Attention) -> ov.Node:

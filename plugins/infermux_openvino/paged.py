@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from infermux.plugin import CacheSpec, Decoder, DecoderInfo, Feature, Floats, ModelError, Step
+from infermux_openvino.blocks import BlockMemory
 from infermux_openvino.inference import Ports
 from infermux_openvino.pool import BlockPool, PagedCache
 from infermux_openvino.rows import ROWS
@@ -25,11 +26,13 @@ def page_model(model: ov.Model) -> None:
 
 
 class PagedDecoder(Decoder[PagedCache]):
-    def __init__(self, compiled: ov.CompiledModel, weights: str) -> None:
+    def __init__(self, compiled: ov.CompiledModel, weights: str, memory: BlockMemory) -> None:
         self._ports = Ports(compiled)
         self._request = compiled.create_infer_request()
-        cache_ports = [port for name, port in self._ports.inputs.items() if name.startswith(_CACHE_INPUTS)]
-        self._pool = BlockPool(self._request, cache_ports)
+        cache_ports = {
+            name: port for name, port in self._ports.inputs.items() if name.startswith(_CACHE_INPUTS)
+        }
+        self._pool = BlockPool(self._request, cache_ports, memory)
         self.info = DecoderInfo(
             vocab_size=self._ports.vocab_size,
             weights=weights,

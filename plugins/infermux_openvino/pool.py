@@ -1,42 +1,50 @@
 """The paged KV cache: blocks of tokens in one tensor a layer, shared by forks until one of them writes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import prod
-from typing import Self
+from typing import Any, Self
 
 import attrs
 
 from infermux.plugin import Cache
+from infermux_openvino.blocks import BlockMemory
 from infermux_openvino.runtime import ov
 
-#: Tokens a block, on the CPU.
-BLOCK_SIZE = 32
 _FIRST_BLOCKS = 16
 
 
 class BlockPool:
-    def __init__(self, request: ov.InferRequest, ports: Sequence[ov.ConstOutput]) -> None:
+    def __init__(
+        self, request: ov.InferRequest, ports: Mapping[str, ov.ConstOutput], memory: BlockMemory
+    ) -> None:
         self._request = request
-        self._ports = ports
-        self._shapes = [[d.get_length() for d in list(port.get_partial_shape())[1:]] for port in ports]
-        self._tensors: list[ov.Tensor] = []
+        self._memory = memory
+        self._types = {name: port.get_element_type() for name, port in ports.items()}
+        self._shapes = {
+            name: [size.get_length() for size in list(port.get_partial_shape())[1:]]
+            for name, port in ports.items()
+        }
+        self._tensors: dict[str, Any] = {}
         self._users: list[int] = []
         self._free: list[int] = []
-        block_bytes = sum(
-            prod(s) * p.get_element_type().size for p, s in zip(ports, self._shapes, strict=True)
-        )
-        self.bytes_per_token = block_bytes // BLOCK_SIZE
+        # A block of values is `[heads, tokens, head size]` on every device; keys are laid out in other ways.
+        self._block_size: int = self._shapes["value_cache.0"][1]
+        block_bytes = sum(prod(shape) * self._types[name].size for name, shape in self._shapes.items())
+        self.bytes_per_token = block_bytes // self._block_size
+
+    def blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self._block_size)
 
     def extend(self, cache: "PagedCache", count: int) -> None:
         """Make `cache` the only user of blocks for its next `count` tokens."""
         blocks = cache.blocks
-        if cache.length % BLOCK_SIZE and self._users[blocks[-1]] > 1:
+        if cache.length % self._block_size and self._users[blocks[-1]] > 1:
             (own,) = self._allocate(1)
-            for tensor in self._tensors:
-                tensor.data[own] = tensor.data[blocks[-1]]
+            for tensor in self._tensors.values():
+                self._memory.copy(tensor, blocks[-1], tensor, own, 1)
             self.release(blocks[-1:])
             blocks[-1] = own
-        blocks += self._allocate(_blocks_for(cache.length + count) - len(blocks))
+        blocks += self._allocate(self.blocks_for(cache.length + count) - len(blocks))
 
     def share(self, blocks: Sequence[int]) -> None:
         for block in blocks:
@@ -50,7 +58,7 @@ class BlockPool:
 
     def close(self) -> None:
         self._tensors.clear()
-        del self._request, self._ports
+        del self._request, self._memory
 
     def _allocate(self, count: int) -> list[int]:
         if count > len(self._free):
@@ -61,13 +69,12 @@ class BlockPool:
 
     def _grow(self, extra: int) -> None:
         size = len(self._users)
-        for index, (port, shape) in enumerate(zip(self._ports, self._shapes, strict=True)):
-            tensor = ov.Tensor(port.get_element_type(), [size + extra, *shape])
-            tensor.data[size:] = 0
+        for name, shape in self._shapes.items():
+            tensor = self._memory.allocate(self._types[name], [size + extra, *shape])
             if size:
-                tensor.data[:size] = self._tensors[index].data[:size]
-            self._tensors[index : index + 1] = [tensor]
-            self._request.set_tensor(port, tensor)
+                self._memory.copy(self._tensors[name], 0, tensor, 0, size)
+            self._tensors[name] = tensor
+            self._request.set_tensor(name, tensor)  # A remote tensor can be set only by name.
         self._users += [0] * extra
         self._free[:0] = reversed(range(size, size + extra))
 
@@ -83,14 +90,11 @@ class PagedCache(Cache):
         return attrs.evolve(self, blocks=list(self.blocks))
 
     def truncate(self, length: int) -> int:
-        self.pool.release(self.blocks[_blocks_for(length) :])
-        del self.blocks[_blocks_for(length) :]
+        kept = self.pool.blocks_for(length)
+        self.pool.release(self.blocks[kept:])
+        del self.blocks[kept:]
         self.length = length
         return length
 
     def close(self) -> None:
         self.truncate(0)
-
-
-def _blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_SIZE)

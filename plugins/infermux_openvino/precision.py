@@ -5,6 +5,7 @@ from math import prod
 from typing import Any
 
 from infermux.plugin import LoadRequest, UnsupportedFeatureError, require_activations
+from infermux_openvino.devices import find_devices
 from infermux_openvino.runtime import ov
 
 _TYPE_NAMES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16", "i8": "int8", "u8": "int8"}
@@ -23,13 +24,28 @@ def weights_of(model: ov.Model) -> str:
     return "int4" if sizes["int4"] else max(sizes, key=sizes.__getitem__)
 
 
-def precision_properties(request: LoadRequest, weights: str, capabilities: list[str]) -> dict[str, Any]:
+def require_precision(request: LoadRequest, weights: str) -> None:
+    """Refuse `weights`, or the request's activations, where its device cannot compute in them."""
+    if request.device.kind == "npu":
+        if weights == "float32":
+            raise UnsupportedFeatureError(
+                "float32 weights are not available on openvino (npu), which computes in float16. Convert or "
+                "export the model with 'int4', 'int8' or 'float16' weights."
+            )
+        require_activations(request, weights, ("float16",))
+        return
+    capabilities = ov.Core().get_property(find_devices()[request.device], "OPTIMIZATION_CAPABILITIES")
     available = ["float32"]
     if weights != "float32" and "FP16" in capabilities:
         available.append("float16")
-    if weights.startswith("int"):
+    if weights.startswith("int") and request.device.kind == "cpu":  # A GPU decides for each matrix itself.
         available.append("int8")
     require_activations(request, weights, tuple(available))
+
+
+def precision_properties(request: LoadRequest, weights: str) -> dict[str, Any]:
+    if request.device.kind == "npu":  # It has no choice.
+        return {}
     if weights == "float32":
         exact = {_PRECISION: ov.Type.f32, "KV_CACHE_PRECISION": ov.Type.f32, _ACTIVATION_GROUP: 0}
         return exact | {"EXECUTION_MODE_HINT": ov.properties.hint.ExecutionMode.ACCURACY}

@@ -35,3 +35,13 @@ def add_rows_input(model: ov.Model) -> None:
         head.input(0).replace_source_output(pick_rows(head.input_value(0), rows))
         model.add_parameters([rows])
         model.validate_nodes_and_infer_types()
+
+
+def remove_rows_input(model: ov.Model) -> None:
+    """Undo `pick_rows` in a stateful model of ours, in memory, so that it gives every row."""
+    for rows in [p for p in model.get_parameters() if ROWS in p.output(0).get_names()]:
+        for gather in [target.get_node() for target in rows.output(0).get_target_inputs()]:
+            reshape = gather.input_value(0).get_node()
+            gather.output(0).replace(reshape.input_value(0))
+        model.remove_parameter(rows)
+        model.validate_nodes_and_infer_types()

@@ -5,10 +5,37 @@ from math import prod
 from typing import Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from infermux.plugin import Cache, CacheSpec, Decoder, DecoderInfo, Feature, Floats, Step
 from infermux_openvino.inference import Ports
 from infermux_openvino.runtime import ov
+
+
+class StateLayout:
+    def __init__(self, model: ov.Model) -> None:
+        shapes = {v.get_info().variable_id: list(v.get_info().data_shape) for v in model.get_variables()}
+        open_axes = {
+            name: [i for i, size in enumerate(shape) if size.is_dynamic] for name, shape in shapes.items()
+        }
+        #: The axes of the batch and the tokens, which keys and values leave open.
+        self.axes = {name: (axes[0], axes[1]) for name, axes in open_axes.items() if len(axes) == 2}
+        #: False where there is other state, such as a recurrent layer's, which cannot be cut.
+        self.is_all_tokens = len(self.axes) == len(shapes)
+        self.values_per_token: int = sum(
+            prod(size.get_length() for size in shapes[name] if size.is_static) for name in self.axes
+        )
+
+
+def sequence_feeds(tokens: Sequence[int], start: int) -> dict[str, ArrayLike]:
+    """The inputs of a stateful model for `tokens` from the position `start`."""
+    end = start + len(tokens)
+    return {
+        "input_ids": np.array([tokens]),
+        "attention_mask": np.ones((1, end), np.int64),
+        "position_ids": np.arange(start, end)[None],
+        "beam_idx": np.zeros(1, np.int32),
+    }
 
 
 class StatefulCache(Cache):
@@ -42,19 +69,13 @@ class StatefulDecoder(Decoder[StatefulCache]):
     def __init__(self, compiled: ov.CompiledModel, model: ov.Model, weights: str) -> None:
         self._compiled = compiled
         self._ports = Ports(compiled)
-        shapes = {v.get_info().variable_id: list(v.get_info().data_shape) for v in model.get_variables()}
-        open_axes = {
-            name: [i for i, size in enumerate(shape) if size.is_dynamic] for name, shape in shapes.items()
-        }
-        # Besides the batch, keys and values leave their tokens open. Other state, such as a recurrent
-        # layer's, cannot be cut, so it is replayed.
-        self._token_axes = {name: axes[1] for name, axes in open_axes.items() if len(axes) == 2}
-        can_cut = [Feature.FORK, Feature.REWIND] if len(self._token_axes) == len(shapes) else []
-        values = sum(prod(d.get_length() for d in shapes[name] if d.is_static) for name in self._token_axes)
+        layout = StateLayout(model)
+        self._token_axes = {name: token_axis for name, (_, token_axis) in layout.axes.items()}
+        can_cut = [Feature.FORK, Feature.REWIND] if layout.is_all_tokens else []  # Or it is replayed.
         self.info = DecoderInfo(
             vocab_size=self._ports.vocab_size,
             weights=weights,
-            cache_bytes_per_token=values * compiled.get_property("KV_CACHE_PRECISION").size,
+            cache_bytes_per_token=layout.values_per_token * compiled.get_property("KV_CACHE_PRECISION").size,
             features={Feature.MULTI_ROW_LOGITS, *can_cut},
         )
 
@@ -69,12 +90,7 @@ class StatefulDecoder(Decoder[StatefulCache]):
 
     def _run(self, step: Step[StatefulCache]) -> Floats:
         cache, count = step.cache, len(step.tokens)
-        feeds = {
-            "input_ids": np.array([step.tokens]),
-            "attention_mask": np.ones((1, cache.length + count), np.int64),
-            "position_ids": np.arange(cache.length, cache.length + count)[None],
-            "beam_idx": np.zeros(1, np.int32),
-        }
+        feeds = sequence_feeds(step.tokens, cache.length)
         logits = self._ports.infer(cache.request, feeds, list(range(count - step.logit_rows, count)))
         cache.length += count
         return logits[: step.logit_rows]

@@ -1,0 +1,44 @@
+"""The memory of the paged cache: tensors whose first axis counts blocks."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from infermux_openvino.runtime import ov
+
+
+class BlockMemory(Protocol):
+    def allocate(self, element_type: ov.Type, shape: Sequence[int]) -> Any: ...
+
+    def copy(self, source: Any, start: int, target: Any, target_start: int, count: int) -> None:
+        """Copy `count` blocks."""
+
+
+class HostMemory:
+    def allocate(self, element_type: ov.Type, shape: Sequence[int]) -> ov.Tensor:
+        tensor = ov.Tensor(element_type, shape)
+        tensor.data[:] = 0
+        return tensor
+
+    def copy(self, source: ov.Tensor, start: int, target: ov.Tensor, target_start: int, count: int) -> None:
+        target.data[target_start : target_start + count] = source.data[start : start + count]
+
+
+class RemoteMemory:
+    """A GPU's. Host tensors would be copied to it at every step."""
+
+    def __init__(self, context: ov.RemoteContext) -> None:
+        self._context = context
+
+    def allocate(self, element_type: ov.Type, shape: Sequence[int]) -> ov.RemoteTensor:
+        return self._context.create_tensor(element_type, ov.Shape(shape), {})
+
+    def copy(
+        self, source: ov.RemoteTensor, start: int, target: ov.RemoteTensor, target_start: int, count: int
+    ) -> None:
+        _view(target, target_start, count).copy_from(_view(source, start, count))
+
+
+def _view(tensor: ov.RemoteTensor, start: int, count: int) -> ov.RemoteTensor:
+    block = list(tensor.get_shape())[1:]
+    begin, end = [start, *[0] * len(block)], [start + count, *block]
+    return ov.RemoteTensor(tensor, ov.Coordinate(begin), ov.Coordinate(end))

@@ -1,0 +1,100 @@
+"""The decoder over the NPU's LLM pipeline, which compiles a stateful model to fixed shapes.
+
+The pipeline holds one sequence, and takes several tokens only at position zero, which also starts it afresh.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from infermux.plugin import (
+    Cache,
+    CacheFullError,
+    CacheSpec,
+    Decoder,
+    DecoderInfo,
+    Floats,
+    LoadRequest,
+    ModelError,
+    Step,
+    UnsupportedFeatureError,
+)
+from infermux_openvino.compiling import compile_model
+from infermux_openvino.inference import Ports
+from infermux_openvino.rows import remove_rows_input
+from infermux_openvino.runtime import ov
+from infermux_openvino.stateful import StateLayout, sequence_feeds
+
+# Every step attends over the whole reserved cache, so a model's full window would make all of them slow.
+_DEFAULT_CAPACITY = 2048
+# The pipeline prefills longer prompts in chunks of this, and its longest prompt must be whole chunks.
+_CHUNK_TOKENS = 1024
+_ON_THE_CPU = {"NPUW_DEVICES": "CPU", "NPUW_ONLINE_PIPELINE": "NONE"}
+
+
+class NpuCache(Cache):
+    def __init__(self) -> None:
+        self.length = 0
+
+    def close(self) -> None:
+        self.length = 0
+
+
+class NpuDecoder(Decoder[NpuCache]):
+    def __init__(self, model: ov.Model, weights: str, request: LoadRequest, window: int | None) -> None:
+        if request.options.attention == "paged":
+            raise UnsupportedFeatureError("openvino cannot page the cache of an NPU; use attention='auto'.")
+        layout = StateLayout(model)
+        if not layout.is_all_tokens or len(set(layout.axes.values())) != 1:
+            raise ModelError(
+                f"{request.model.name} has state other than keys and values of one layout, which openvino "
+                "cannot keep on an NPU. Use another device."
+            )
+        bytes_per_token = layout.values_per_token * ov.Type.f16.size
+        # Where the user asks for more than these bounds, the toolkit says which one is in the way.
+        wanted = request.settings.max_num_tokens or _DEFAULT_CAPACITY
+        capacity = min(wanted, window or wanted, max(1, request.kv_cache_bytes // bytes_per_token))
+        remove_rows_input(model)  # The pipeline itself keeps only the last row.
+        compiled = compile_model(model, weights, request, _properties(layout, capacity, request))
+        self._ports = Ports(compiled)
+        self._request = compiled.create_infer_request()
+        self._holder = NpuCache()
+        self.info = DecoderInfo(
+            vocab_size=self._ports.vocab_size,
+            weights=weights,
+            cache_bytes_per_token=bytes_per_token,
+            capacity=wanted,
+            max_step_tokens=capacity,
+            preferred_step_tokens=capacity,
+            max_sequences=1,
+            prefill_from_zero=True,
+        )
+
+    def new_cache(self, spec: CacheSpec) -> NpuCache:
+        return NpuCache()
+
+    def forward(self, steps: Sequence[Step[NpuCache]]) -> list[Floats]:
+        (step,) = steps
+        if step.cache is not self._holder and self._holder.length:
+            raise CacheFullError("The NPU holds one sequence at a time.")
+        self._holder = step.cache
+        logits = self._ports.infer(self._request, sequence_feeds(step.tokens, step.cache.length), [-1])
+        step.cache.length += len(step.tokens)
+        return [logits[: step.logit_rows]]
+
+    def close(self) -> None:
+        del self._request, self._ports
+
+
+def _properties(layout: StateLayout, capacity: int, request: LoadRequest) -> dict[str, Any]:
+    batch_axis, token_axis = next(iter(layout.axes.values()))
+    return {
+        "NPU_USE_NPUW": "YES",
+        "NPUW_LLM": "YES",
+        "NPUW_LLM_BATCH_DIM": batch_axis,
+        "NPUW_LLM_SEQ_LEN_DIM": token_axis,
+        # Each turn prefills the whole history, so a prompt may fill the cache.
+        "NPUW_LLM_MAX_PROMPT_LEN": capacity + (-capacity % _CHUNK_TOKENS if capacity > _CHUNK_TOKENS else 0),
+        "NPUW_LLM_MIN_RESPONSE_LEN": 1,
+        "NPUW_LLM_PREFILL_CHUNK_SIZE": _CHUNK_TOKENS,
+        **(_ON_THE_CPU if request.device.emulated else {}),
+    }
