@@ -26,6 +26,7 @@ class OnnxDecoder(Decoder[OnnxCache]):
                 Feature.REWIND,
                 *([Feature.MULTI_ROW_LOGITS] if survey.has_all_rows else []),
             },
+            max_step_tokens=provider.max_step_tokens,
             # Other exporters' graphs compute logits for every token of a step.
             preferred_step_tokens=256 if "logit_rows" in survey.inputs else 128,
         )

@@ -1,4 +1,4 @@
-"""The same two caches in a GPU's memory. Python can copy only whole tensors there, so the host resizes them."""
+"""The same two caches in a GPU's memory. Python copies only whole tensors there, so the host resizes them."""
 
 import copy
 from collections.abc import Mapping

@@ -19,6 +19,8 @@ class Provider(ABC):
     memory: tuple[str, int] | None = None
     #: Whether attention can append to a cache in that memory without copying it.
     appends_in_place = True
+    #: The most tokens in one call.
+    max_step_tokens: int | None = None
     #: Held around every call that reaches the device.
     lock: AbstractContextManager[object] = nullcontext()
 

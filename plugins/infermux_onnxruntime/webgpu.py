@@ -36,8 +36,32 @@ class WebGpuProvider(Provider):
         return "" if cls.find() else "WebGPU needs the webgpu extra. Run: pip install onnxruntime-ep-webgpu"
 
     def confirm(self, allow_emulation: bool) -> None:
-        if sys.platform != "linux":
-            return
+        from infermux_onnxruntime.probe import (
+            SHORT_STEP_TOKENS,
+            long_steps_are_right,
+        )  # onnx is slow to import.
+
+        if sys.platform == "linux":
+            self._confirm_vulkan(allow_emulation)
+        with self.lock:
+            if not long_steps_are_right(lambda model: self.open(model, ort.SessionOptions())):
+                self.max_step_tokens = SHORT_STEP_TOKENS
+
+    def activations(self, weights: str) -> tuple[str, ...]:
+        return ("float32",) if weights == "float32" else ("float16", "float32")
+
+    def open(self, path: Path | bytes, options: ort.SessionOptions) -> ort.InferenceSession:
+        options.add_provider_for_devices((self._registered() or self._register())[:1], {})
+        try:
+            return ort.InferenceSession(path, options, enable_fallback=False)
+        except Exception as error:
+            if "Failed to get a WebGPU" not in str(error):
+                raise
+            raise DeviceUnavailableError(
+                f"onnxruntime cannot start on webgpu, which accepts no driver here. {_DRIVER_REMEDY}"
+            ) from error
+
+    def _confirm_vulkan(self, allow_emulation: bool) -> None:
         if not (drivers := vulkan_devices()):
             raise DeviceUnavailableError(
                 f"onnxruntime cannot start on webgpu: Vulkan has no device. {_DRIVER_REMEDY}"
@@ -49,20 +73,6 @@ class WebGpuProvider(Provider):
                     f"{', '.join(drivers)}. {_DRIVER_REMEDY} For tests, set allow_emulation."
                 )
             self.device = attrs.evolve(self.device, emulated=True)
-
-    def activations(self, weights: str) -> tuple[str, ...]:
-        return ("float32",) if weights == "float32" else ("float16", "float32")
-
-    def open(self, path: Path, options: ort.SessionOptions) -> ort.InferenceSession:
-        options.add_provider_for_devices((self._registered() or self._register())[:1], {})
-        try:
-            return ort.InferenceSession(path, options, enable_fallback=False)
-        except Exception as error:
-            if "Failed to get a WebGPU" not in str(error):
-                raise
-            raise DeviceUnavailableError(
-                f"onnxruntime cannot start on webgpu, which accepts no driver here. {_DRIVER_REMEDY}"
-            ) from error
 
     def _registered(self) -> list[ort.OrtEpDevice]:
         return [found for found in ort.get_ep_devices() if found.ep_name == self.name]

@@ -39,7 +39,7 @@ def npu_matrix_node(matrix: Matrix, weights: str) -> ov.Node:
     if weights == "float16":
         return matrix_node(matrix, weights)
     rows, width = matrix.shape
-    group_size = min(width, _NPU_GROUP_SIZE)
+    group_size = width if width == _NPU_GROUP_SIZE // 2 else _NPU_GROUP_SIZE  # It unpacks 64 at a time.
     if weights == "int8" or matrix.sensitive or width % group_size:
         quantized = quantize_int8(matrix.load())
         steps, scales = _constant(quantized.values[:, 0]), quantized.scales
@@ -59,7 +59,8 @@ def _quantize_symmetric_int4(groups: Floats) -> tuple[NDArray[np.int8], Floats]:
     extent[extent == 0] = 1
 
     def rounded(scales: Floats) -> Floats:
-        return np.clip(np.rint(groups / scales), -8, 7)
+        steps: Floats = np.clip(np.rint(groups / scales), -8, 7)
+        return steps
 
     candidates = [extent / steps for steps in _NPU_RANGES]
     errors = [

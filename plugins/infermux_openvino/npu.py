@@ -14,7 +14,6 @@ from infermux.plugin import (
     DecoderInfo,
     Floats,
     LoadRequest,
-    ModelError,
     Step,
     UnsupportedFeatureError,
 )
@@ -41,14 +40,8 @@ class NpuCache(Cache):
 
 class NpuDecoder(Decoder[NpuCache]):
     def __init__(self, model: ov.Model, weights: str, request: LoadRequest, window: int | None) -> None:
-        if request.options.attention == "paged":
-            raise UnsupportedFeatureError("openvino cannot page the cache of an NPU; use attention='auto'.")
         layout = StateLayout(model)
-        if not layout.is_all_tokens or len(set(layout.axes.values())) != 1:
-            raise ModelError(
-                f"{request.model.name} has state other than keys and values of one layout, which openvino "
-                "cannot keep on an NPU. Use another device."
-            )
+        _require_compilable(model, layout, request)
         bytes_per_token = layout.values_per_token * ov.Type.f16.size
         # Where the user asks for more than these bounds, the toolkit says which one is in the way.
         wanted = request.settings.max_num_tokens or _DEFAULT_CAPACITY
@@ -83,6 +76,24 @@ class NpuDecoder(Decoder[NpuCache]):
 
     def close(self) -> None:
         del self._request, self._ports
+
+
+def _require_compilable(model: ov.Model, layout: StateLayout, request: LoadRequest) -> None:
+    if request.options.attention == "paged":
+        raise UnsupportedFeatureError("openvino cannot page the cache of an NPU; use attention='auto'.")
+    if not layout.is_all_tokens or len(set(layout.axes.values())) != 1:
+        raise UnsupportedFeatureError(
+            f"{request.model.name} has state other than keys and values of one layout, which openvino "
+            "cannot keep on an NPU. Use another device."
+        )
+    for node in model.get_ops():
+        if node.get_type_name() == "Constant" and node.get_element_type() in (ov.Type.i8, ov.Type.u8):
+            width = node.shape[1] if len(node.shape) == 2 else 0
+            if width > 1 and width % 8:  # The pipeline would unpack it past the end of its buffer.
+                raise UnsupportedFeatureError(
+                    f"{request.model.name} has an int8 matrix of width {width}, and openvino takes only "
+                    "multiples of 8 on an NPU. Use weights='float16', or another device."
+                )
 
 
 def _properties(layout: StateLayout, capacity: int, request: LoadRequest) -> dict[str, Any]:
