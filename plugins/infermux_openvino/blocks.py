@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+from infermux.plugin import Device
+from infermux_openvino.devices import find_devices
 from infermux_openvino.runtime import ov
 
 
@@ -11,6 +13,12 @@ class BlockMemory(Protocol):
 
     def copy(self, source: Any, start: int, target: Any, target_start: int, count: int) -> None:
         """Copy `count` blocks."""
+
+
+def block_memory(core: ov.Core, device: Device) -> BlockMemory:
+    if device.kind == "cpu":
+        return HostMemory()
+    return RemoteMemory(core.get_default_context(find_devices()[device]))
 
 
 class HostMemory:

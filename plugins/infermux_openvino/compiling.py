@@ -13,9 +13,13 @@ from infermux_openvino.runtime import ov
 
 
 def compile_model(
-    model: ov.Model, weights: str, request: LoadRequest, more_properties: Mapping[str, Any] | None = None
+    core: ov.Core,
+    model: ov.Model,
+    weights: str,
+    request: LoadRequest,
+    more_properties: Mapping[str, Any] | None = None,
 ) -> ov.CompiledModel:
-    core, device = ov.Core(), find_devices()[request.device]
+    device = find_devices()[request.device]
     properties = {**precision_properties(request, weights), **(more_properties or {})}
     if request.device.kind == "cpu":
         compiled = core.compile_model(model, device, properties | _cpu_threads(request.threads))

@@ -12,7 +12,7 @@ from infermux.plugin import (
     read_text_assets,
     require_weights,
 )
-from infermux_openvino.blocks import HostMemory, RemoteMemory
+from infermux_openvino.blocks import block_memory
 from infermux_openvino.compiling import compile_model
 from infermux_openvino.convert import MODEL_FILE, convert
 from infermux_openvino.npu import NpuDecoder
@@ -49,7 +49,7 @@ def _open_decoder(path: Path, request: LoadRequest, window: int | None) -> Decod
                 ) from error
             model = _read_decoder(path)
     add_rows_input(model)
-    return StatefulDecoder(compile_model(model, weights, request), model, weights)
+    return StatefulDecoder(compile_model(ov.Core(), model, weights, request), model, weights)
 
 
 def _read_decoder(path: Path) -> ov.Model:
@@ -67,9 +67,9 @@ def _read_decoder(path: Path) -> ov.Model:
 def _paged_decoder(model: ov.Model, weights: str, request: LoadRequest) -> PagedDecoder:
     page_model(model)
     add_rows_input(model)
-    compiled = compile_model(model, weights, request)
-    memory = RemoteMemory(compiled.get_context()) if request.device.kind == "gpu" else HostMemory()
-    decoder = PagedDecoder(compiled, weights, memory)
+    core = ov.Core()  # A GPU's tensors must come from the core that compiled the model.
+    compiled = compile_model(core, model, weights, request)
+    decoder = PagedDecoder(compiled, weights, block_memory(core, request.device))
     # Some devices and head sizes have no paged kernel, which shows only when it first runs.
     cache = decoder.new_cache(CacheSpec(max_tokens=1))
     decoder.forward([Step(cache=cache, tokens=[0], logit_rows=1)])

@@ -6,6 +6,8 @@ The pipeline holds one sequence, and takes several tokens only at position zero,
 from collections.abc import Sequence
 from typing import Any
 
+import attrs
+
 from infermux.plugin import (
     Cache,
     CacheFullError,
@@ -30,12 +32,14 @@ _CHUNK_TOKENS = 1024
 _ON_THE_CPU = {"NPUW_DEVICES": "CPU", "NPUW_ONLINE_PIPELINE": "NONE"}
 
 
+@attrs.define(eq=False)
 class NpuCache(Cache):
-    def __init__(self) -> None:
-        self.length = 0
+    #: Shared by all the caches of a decoder: the one, if any, whose tokens the pipeline holds.
+    occupant: set["NpuCache"]
+    length: int = 0
 
     def close(self) -> None:
-        self.length = 0
+        self.occupant.discard(self)
 
 
 class NpuDecoder(Decoder[NpuCache]):
@@ -47,10 +51,10 @@ class NpuDecoder(Decoder[NpuCache]):
         wanted = request.settings.max_num_tokens or _DEFAULT_CAPACITY
         capacity = min(wanted, window or wanted, max(1, request.kv_cache_bytes // bytes_per_token))
         remove_rows_input(model)  # The pipeline itself keeps only the last row.
-        compiled = compile_model(model, weights, request, _properties(layout, capacity, request))
+        compiled = compile_model(ov.Core(), model, weights, request, _properties(layout, capacity, request))
         self._ports = Ports(compiled)
         self._request = compiled.create_infer_request()
-        self._holder = NpuCache()
+        self._occupant: set[NpuCache] = set()
         self.info = DecoderInfo(
             vocab_size=self._ports.vocab_size,
             weights=weights,
@@ -63,13 +67,13 @@ class NpuDecoder(Decoder[NpuCache]):
         )
 
     def new_cache(self, spec: CacheSpec) -> NpuCache:
-        return NpuCache()
+        return NpuCache(self._occupant)
 
     def forward(self, steps: Sequence[Step[NpuCache]]) -> list[Floats]:
         (step,) = steps
-        if step.cache is not self._holder and self._holder.length:
+        if self._occupant - {step.cache}:  # The toolkit then evicts it, and lets sessions take turns.
             raise CacheFullError("The NPU holds one sequence at a time.")
-        self._holder = step.cache
+        self._occupant.add(step.cache)
         logits = self._ports.infer(self._request, sequence_feeds(step.tokens, step.cache.length), [-1])
         step.cache.length += len(step.tokens)
         return [logits[: step.logit_rows]]
