@@ -11,6 +11,8 @@ from infermux_openvino.devices import find_devices
 from infermux_openvino.precision import precision_properties, require_applied
 from infermux_openvino.runtime import ov
 
+_COMPILER_THREADS = "COMPILATION_NUM_THREADS"
+
 
 def compile_model(
     core: ov.Core,
@@ -45,10 +47,13 @@ def _compile_once(
 ) -> ov.CompiledModel:
     """Compiling for a GPU or an NPU is slow, so OpenVINO's own cache gets an entry in the store."""
     results = []
+    # The NPU's pipeline gives some work to the CPU, and all of it when emulated.
+    core.set_property("CPU", _cpu_threads(request.threads) | {"INFERENCE_PRECISION_HINT": ov.Type.f32})
+    can_limit = _COMPILER_THREADS in core.get_property(device, "SUPPORTED_PROPERTIES")
+    threads = {_COMPILER_THREADS: request.threads} if can_limit else {}
 
     def compile_in(folder: Path) -> None:
-        more = {"CACHE_DIR": str(folder), "COMPILATION_NUM_THREADS": request.threads}
-        results.append(core.compile_model(model, device, properties | more))
+        results.append(core.compile_model(model, device, properties | threads | {"CACHE_DIR": str(folder)}))
 
     key = {
         "model": request.model.name,
