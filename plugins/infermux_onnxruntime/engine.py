@@ -8,7 +8,7 @@ from infermux_onnxruntime.decoder import OnnxDecoder
 from infermux_onnxruntime.devices import provider_for
 from infermux_onnxruntime.options import OnnxRuntimeOptions
 from infermux_onnxruntime.placement import RECORD_PLACEMENT, count_strays, require_on_device
-from infermux_onnxruntime.provider import CPU, Provider
+from infermux_onnxruntime.provider import Provider
 from infermux_onnxruntime.runtime import ort
 from infermux_onnxruntime.survey import survey_model
 
@@ -29,7 +29,7 @@ def _open_decoder(path: Path, provider: Provider, request: LoadRequest) -> OnnxD
     require_weights(request, survey.weights)
     require_activations(request, survey.weights, (survey.activations,))
     options = _session_options(request)
-    if provider.name == CPU:
+    if request.device.kind == "cpu":
         return OnnxDecoder(provider.open(path, options), provider, survey)
     options.add_session_config_entry(RECORD_PLACEMENT, "1")
     with provider.lock:

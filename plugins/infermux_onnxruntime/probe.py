@@ -1,7 +1,7 @@
 """Finds out whether a provider's attention over a long step agrees with the CPU's.
 
-From 32 tokens on, WebGPU takes a shader that relies on variables being zeroed at each turn of a loop. Some
-drivers do not get that, and the results are then wrong without any error.
+From 32 tokens on, WebGPU takes a shader that relies on variables being zeroed at each turn of a loop. On
+Mesa's software driver they are not, and the results are wrong without any error. Others may share that.
 """
 
 from collections.abc import Callable
