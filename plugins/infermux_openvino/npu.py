@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import attrs
+from numpy.typing import ArrayLike
 
 from infermux.plugin import (
     Cache,
@@ -37,6 +38,7 @@ class NpuCache(Cache):
     #: Shared by all the caches of a decoder: the one, if any, whose tokens the pipeline holds.
     occupant: set["NpuCache"]
     length: int = 0
+    first_token: int = 0
 
     def close(self) -> None:
         self.occupant.discard(self)
@@ -74,12 +76,24 @@ class NpuDecoder(Decoder[NpuCache]):
         if self._occupant - {step.cache}:  # The toolkit then evicts it, and lets sessions take turns.
             raise CacheFullError("The NPU holds one sequence at a time.")
         self._occupant.add(step.cache)
-        logits = self._ports.infer(self._request, sequence_feeds(step.tokens, step.cache.length), [-1])
+        if not step.cache.length:
+            step.cache.first_token = step.tokens[0]
+        logits = self._ports.infer(self._request, _feeds(step), [-1])
         step.cache.length += len(step.tokens)
         return [logits[: step.logit_rows]]
 
     def close(self) -> None:
         del self._request, self._ports
+
+
+def _feeds(step: Step[NpuCache]) -> dict[str, ArrayLike]:
+    """The pipeline takes a lone token for decoding even at position zero, where OpenVINO 2026.4 errs."""
+    cache = step.cache
+    if cache.length == 1:  # The next case left no cache to go on from.
+        return sequence_feeds([cache.first_token, *step.tokens], 0)
+    if not cache.length and len(step.tokens) == 1:  # A twin at the same position changes no logit.
+        return sequence_feeds([cache.first_token] * 2, 0) | {"position_ids": [[0, 0]]}
+    return sequence_feeds(step.tokens, cache.length)
 
 
 def _require_compilable(model: ov.Model, layout: StateLayout, request: LoadRequest) -> None:
@@ -102,13 +116,14 @@ def _require_compilable(model: ov.Model, layout: StateLayout, request: LoadReque
 
 def _properties(layout: StateLayout, capacity: int, request: LoadRequest) -> dict[str, Any]:
     batch_axis, token_axis = next(iter(layout.axes.values()))
+    prompt = max(2, capacity) + (-capacity % _CHUNK_TOKENS if capacity > _CHUNK_TOKENS else 0)
     return {
         "NPU_USE_NPUW": "YES",
         "NPUW_LLM": "YES",
         "NPUW_LLM_BATCH_DIM": batch_axis,
         "NPUW_LLM_SEQ_LEN_DIM": token_axis,
         # Each turn prefills the whole history, so a prompt may fill the cache.
-        "NPUW_LLM_MAX_PROMPT_LEN": capacity + (-capacity % _CHUNK_TOKENS if capacity > _CHUNK_TOKENS else 0),
+        "NPUW_LLM_MAX_PROMPT_LEN": prompt,
         "NPUW_LLM_MIN_RESPONSE_LEN": 1,
         "NPUW_LLM_PREFILL_CHUNK_SIZE": _CHUNK_TOKENS,
         **(_ON_THE_CPU if request.device.emulated else {}),

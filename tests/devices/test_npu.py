@@ -47,6 +47,14 @@ def test_each_turn_is_one_prefill_from_zero_and_then_single_tokens(npu, ids):
     assert spy.calls == [[20], [1], [1], [43], [1], [1]]
 
 
+def test_a_lone_first_token_sees_nothing_of_the_last_sequence(npu, divergence, ids):
+    with npu(weights="float16") as engine:
+        session = engine.create_session()
+        session.add_tokens(ids[:20])
+        session.predict(max_new_tokens=3)
+        assert divergence(engine.create_session(), ids[50:54]) < 0.001
+
+
 def test_sessions_take_turns_on_the_one_cache(npu, ids):
     with npu(weights="float16") as engine:
 
