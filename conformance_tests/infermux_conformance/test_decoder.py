@@ -3,9 +3,12 @@
 Each loop starts with its smallest input, so a failure shows the smallest that fails.
 """
 
+import itertools
+
 import pytest
 
 from infermux import Feature
+from infermux.plugin import CacheFullError
 from infermux_conformance.clauses import DECODER, clause
 
 # Around the edges of common block sizes.
@@ -57,10 +60,17 @@ def test_caches_are_apart(subject, driver):
     """Caches share nothing: not when they take turns, and not when a new one follows a closed one."""
     for round_ in range(2):
         histories = [subject.tokens(7, seed=10 * round_ + index) for index in range(2)]
-        caches = [driver.new_cache() for _ in histories]
-        for start, end in ((0, 4), (4, 5), (5, 6), (6, 7)):
-            for ids, cache in zip(histories, caches, strict=True):
-                subject.assert_reference(ids[:end], driver.feed(cache, ids[start:end]), "two caches in turns")
+        caches, held = [driver.new_cache() for _ in histories], [0, 0]
+        for end, own in itertools.product((4, 5, 6, 7), (0, 1)):
+            ids = histories[own][:end]
+            try:
+                logits = driver.feed(caches[own], ids[held[own] :])
+            except CacheFullError:  # An NPU holds one sequence. Evict the other, as the toolkit does.
+                driver.close(caches[1 - own])
+                caches[1 - own], held[1 - own] = driver.new_cache(), 0
+                logits = driver.feed(caches[own], ids[held[own] :])
+            held[own] = end
+            subject.assert_reference(ids, logits, "two caches in turns")
         driver.close_all()
 
 

@@ -1,5 +1,6 @@
 """A matrix in each weight type, as the pattern of nodes that OpenVINO folds into its compressed kernels."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from infermux.plugin import Floats, Matrix, pack_nibbles, quantize_int4, quantiz
 from infermux_openvino.runtime import ops, ov
 
 _GROUP_SIZE = 32
+_SMALLEST_GROUP = 8  # Below this, the scales cost more than 4 bits save.
 _NPU_GROUP_SIZE = 128
 # Steps to try for a group's largest value: clipping it makes the steps finer for the rest.
 _NPU_RANGES = (7.0, 7.5, 8.0, 8.5, 9.0)
@@ -22,10 +24,11 @@ def matrix_node(matrix: Matrix, weights: str) -> ov.Node:
         widened = _widen(_constant(to_float16(matrix.load())))
         widened.get_rt_info()["decompression_0"] = ""
         return widened
-    if weights == "int8" or matrix.sensitive or matrix.shape[1] % _GROUP_SIZE:
+    group_size = math.gcd(matrix.shape[1], _GROUP_SIZE)
+    if weights == "int8" or matrix.sensitive or group_size < _SMALLEST_GROUP:
         quantized = quantize_int8(matrix.load())
         return ops.multiply(_widen(_constant(quantized.values[:, 0])), _constant(quantized.scales))
-    quantized = quantize_int4(matrix.load(), _GROUP_SIZE)
+    quantized = quantize_int4(matrix.load(), group_size)
     assert quantized.zero_points is not None
     steps = ops.subtract(
         _widen(_nibbles(quantized.values)), _widen(_nibbles(quantized.zero_points[..., None]))
