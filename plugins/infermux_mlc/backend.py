@@ -1,0 +1,57 @@
+"""What the registry sees. The runtime is imported only when it is needed."""
+
+from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from infermux.plugin import Backend, Device, Engine, LoadRequest, require_convertible
+from infermux_mlc import install
+from infermux_mlc.options import MLCOptions
+
+
+class MLCBackend(Backend):
+    name = "mlc"
+    api_version = (1, 0)
+    formats = ("mlc", "safetensors")
+    options = MLCOptions
+    install_hint = install.APACHE_TVM
+    # Last, because a first load compiles and needs a C linker.
+    priority = 5
+
+    def devices(self) -> list[Device]:
+        from infermux_mlc.devices import find_devices
+
+        return find_devices()
+
+    def why_missing(self, device: str) -> str:
+        from infermux_mlc.devices import why_missing
+
+        return why_missing(device)
+
+    def notes(self) -> list[str]:
+        if find_spec("mlc_llm"):
+            return ["mlc-llm was found: it compiles the libraries of MLC's own model folders."]
+        return [f"mlc-llm was not found, so MLC's own model folders need model_lib. Or: {install.MLC_WHEELS}"]
+
+    def select_files(self, main: str, available: Sequence[str]) -> list[str]:
+        siblings = (
+            path for path in map(PurePosixPath, available) if path.parent == PurePosixPath(main).parent
+        )
+        patterns = ("params_shard_*.bin", "tensor-cache.json", "ndarray-cache.json")
+        is_folder = main.endswith("mlc-chat-config.json")
+        return [str(path) for path in siblings if is_folder and any(map(path.match, patterns))]
+
+    def check_checkpoint(self, name: str, config: Mapping[str, Any]) -> None:
+        export = "mlc_llm convert_weight DIR --quantization q4f16_1 -o OUT, then mlc_llm gen_config"
+        require_convertible(name, config, f"Export it, and load the folder OUT: {export}")
+
+    def convert(self, request: LoadRequest) -> Path:
+        from infermux_mlc.convert import convert
+
+        return convert(request)
+
+    def create_engine(self, request: LoadRequest) -> Engine:
+        from infermux_mlc.engine import MLCEngine
+
+        return MLCEngine(request)

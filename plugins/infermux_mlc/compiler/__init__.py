@@ -1,0 +1,1 @@
+"""Builds a `Program` into MLC's model-library interface. It runs in a process of its own."""

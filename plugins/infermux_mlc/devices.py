@@ -1,0 +1,114 @@
+"""Asks TVM what it can run on, and what to compile for."""
+
+import itertools
+import json
+import os
+import sys
+from typing import Any
+
+import tvm
+
+from infermux.plugin import Device
+from infermux_mlc import install
+from infermux_mlc.job import Target
+
+_GPU_KINDS = ("cuda", "metal", "vulkan")
+_DRIVERS = {
+    "cuda": "Install NVIDIA's driver, and check it with nvidia-smi.",
+    "metal": "It needs a Mac whose GPU is not hidden by a virtual machine.",
+    "vulkan": "Install the GPU's Vulkan driver and the Vulkan loader, and check them with vulkaninfo.",
+}
+# With more, TVM's attention outgrows the 32 KB of shared memory that many GPUs have.
+_MOST_THREADS = 256
+_SHARE_ALL_CORES = -3
+
+
+def find_devices() -> list[Device]:
+    gpus = [_gpu(kind, index) for kind in _GPU_KINDS for index in _indices(kind)]
+    cpu = Device(name="cpu", kind="cpu", description=tvm.target.codegen.llvm_get_system_cpu())
+    return sorted([*gpus, cpu], key=lambda device: device.emulated)
+
+
+def why_missing(family: str) -> str:
+    if family == "gpu":
+        return " ".join(map(why_missing, ["metal"] if sys.platform == "darwin" else ["cuda", "vulkan"]))
+    if family not in _GPU_KINDS:
+        return f"mlc runs on {', '.join(_GPU_KINDS)} and cpu."
+    if family == "metal" and sys.platform != "darwin":
+        return "Metal exists only on macOS. Use vulkan or cuda here."
+    if _is_built_with(family):
+        return f"TVM finds no such {family} device. {_DRIVERS[family]}"
+    if family == "cuda":  # Its part of TVM does not load without the driver.
+        return f"TVM's CUDA runtime is absent or cannot load. {_DRIVERS[family]}"
+    return f"This TVM was built without {family}. Use MLC's: {install.MLC_WHEELS}"
+
+
+def tvm_device(device: Device) -> Any:
+    kind, _, index = device.name.partition(":")
+    return tvm.device(kind, int(index or 0))
+
+
+def kind_of(device: Device) -> str:
+    return device.name.partition(":")[0]
+
+
+def target_of(device: Device) -> Target:
+    host = tvm.target.Target.from_device("cpu")
+    description = json.loads(str(host))
+    features = tuple(sorted(map(str, tvm.target.codegen.llvm_get_cpu_features(host))))
+    if device.kind == "cpu":
+        return Target(device=description, host=description, cpu_features=features)
+    kind, handle = kind_of(device), tvm_device(device)
+    threads = min(handle.max_threads_per_block, _MOST_THREADS)
+    limits = {
+        "kind": kind,
+        "max_num_threads": threads,
+        "max_threads_per_block": threads,
+        "max_shared_memory_per_block": handle.max_shared_memory_per_block,
+        "thread_warp_size": handle.warp_size,
+    }
+    if kind == "cuda":
+        limits["arch"] = "sm_" + handle.compute_version.replace(".", "")
+    if kind == "vulkan":
+        for name in ("float16", "int64", "16bit_buffer", "storage_buffer_storage_class"):
+            limits[f"supports_{name}"] = bool(_vulkan_property(handle, f"supports_{name}"))
+    return Target(device=limits, host=description, cpu_features=features)
+
+
+def largest_buffer(device: Device) -> int | None:
+    """In bytes, where the device limits that."""
+    is_vulkan = kind_of(device) == "vulkan"
+    return int(_vulkan_property(tvm_device(device), "max_storage_buffer_range")) if is_vulkan else None
+
+
+def use_threads(count: int) -> None:
+    """Sizes the calling thread's own pool. Unpinned, or every engine would crowd onto the first cores."""
+    cores = sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else range(os.cpu_count() or 1)
+    # The pool is as large as this list is long.
+    listed = itertools.islice(itertools.cycle(cores), max(count, len(cores)))
+    tvm.get_global_func("runtime.config_threadpool")(_SHARE_ALL_CORES, count, list(map(str, listed)))
+
+
+def _is_built_with(kind: str) -> bool:
+    return tvm.get_global_func(f"device_api.{kind}", allow_missing=True) is not None
+
+
+def _indices(kind: str) -> list[int]:
+    try:
+        return list(itertools.takewhile(lambda index: tvm.device(kind, index).exist, itertools.count()))
+    except RuntimeError:  # Vulkan raises where it has no driver.
+        return []
+
+
+def _gpu(kind: str, index: int) -> Device:
+    handle = tvm.device(kind, index)
+    return Device(
+        name=f"{kind}:{index}" if index else kind,
+        kind="gpu",
+        description=str(handle.device_name),
+        emulated=kind == "vulkan" and _vulkan_property(handle, "device_type") == "cpu",
+    )
+
+
+def _vulkan_property(handle: Any, name: str) -> Any:
+    return tvm.get_global_func("device_api.vulkan.get_target_property")(handle, name)

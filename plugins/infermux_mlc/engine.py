@@ -1,0 +1,78 @@
+from pathlib import Path
+
+from infermux.plugin import (
+    DecoderEngine,
+    LoadRequest,
+    ModelError,
+    UnsupportedFeatureError,
+    require_activations,
+    require_weights,
+)
+from infermux_mlc.building import activation_types, library_for
+from infermux_mlc.conversation import read_assets
+from infermux_mlc.convert import convert
+from infermux_mlc.decoder import MLCDecoder
+from infermux_mlc.devices import largest_buffer, use_threads
+from infermux_mlc.folder import Folder, read_folder
+from infermux_mlc.library import load_library, require_loadable
+from infermux_mlc.program import MAX_ROWS, PAGE
+
+# A GPU's memory is taken at load, so by default it holds this many tokens, or one session's if that is more.
+_DEFAULT_GPU_TOKENS = 8192
+
+
+class MLCEngine(DecoderEngine):
+    def __init__(self, request: LoadRequest) -> None:
+        folder = read_folder(request.model.path.parent if request.model.format == "mlc" else convert(request))
+        _require_runnable(request, folder)
+        assets = read_assets(request.model, folder)
+        path = _given_library(request) or library_for(request, folder)
+        super().__init__(request, lambda: _open_decoder(request, folder, path, assets.window), assets)
+
+
+def _require_runnable(request: LoadRequest, folder: Folder) -> None:
+    require_weights(request, folder.weights)
+    require_activations(request, folder.weights, activation_types(request, folder))
+    if folder.program and folder.program.layout != request.device.kind:
+        raise ModelError(
+            f"The weights of {request.model.name} are packed for a {folder.program.layout.upper()}, and mlc is "
+            f"on {request.device.name}. Set device='{folder.program.layout}', or convert the checkpoint for "
+            "this device."
+        )
+
+
+def _given_library(request: LoadRequest) -> Path | None:
+    if request.options.model_lib is None:
+        return None
+    path: Path = request.options.model_lib.expanduser().absolute()
+    require_loadable(path)
+    return path
+
+
+def _open_decoder(request: LoadRequest, folder: Folder, path: Path, window: int | None) -> MLCDecoder:
+    use_threads(request.threads)
+    library = load_library(path, folder, request.device)
+    built_with, wanted = (
+        library.metadata.get("activations", folder.dtype),
+        request.settings.activation_data_type,
+    )
+    if wanted not in ("default", built_with):
+        raise UnsupportedFeatureError(
+            f"activation_data_type='{wanted}' was asked for, but mlc's library {path} was compiled for "
+            f"{built_with}. Leave model_lib unset, or use activation_data_type='default'."
+        )
+    return MLCDecoder(library, folder, _pool_tokens(request, folder, window))
+
+
+def _pool_tokens(request: LoadRequest, folder: Folder, window: int | None) -> int:
+    settings = request.settings
+    session = settings.max_num_tokens or window or _DEFAULT_GPU_TOKENS
+    # Main memory is only taken as pages are first used, so there a large pool costs nothing.
+    bounds = [request.kv_cache_bytes // (folder.layers * folder.layer_bytes_per_token)]
+    if settings.kv_cache_bytes is None or request.device.kind == "cpu":
+        bounds.append(MAX_ROWS * max(session, _DEFAULT_GPU_TOKENS))
+    if settings.kv_cache_bytes is None and request.device.kind != "cpu":
+        bounds.append(max(settings.max_num_tokens or 0, _DEFAULT_GPU_TOKENS))
+    if limit := largest_buffer(request.device):  # A layer's pages are one buffer, with up to two spare.
+        bounds.append(limit // folder.layer_bytes_per_token - 2 * PAGE)
+    return max(1, min(bounds))
