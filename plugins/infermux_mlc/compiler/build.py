@@ -19,7 +19,7 @@ def build(job: Job, stage_done: Callable[[], object]) -> Any:
     """An executable that is ready to be linked."""
     target = tvm.target.Target(job.target.device, host=job.target.host)
     kernels = _kernels(job, target)
-    with target, tvm.transform.PassContext(opt_level=3, config=kernels.config):
+    with target, tvm.transform.PassContext(opt_level=3, **kernels.pass_options):
         module = kernels.schedule(build_module(job.program, kernels, _metadata(job)))
         stage_done()
         # Not TVM's default: it would turn each reshape, which is free, into a kernel that copies.

@@ -26,7 +26,7 @@ class Kernels(Protocol):
     #: Whether a lone row gets kernels of its own.
     specializes: bool
     #: For TVM's `PassContext`.
-    config: dict[str, Any]
+    pass_options: dict[str, Any]
 
     def operation(self, node: Node, *, one_row: bool) -> PrimFunc:
         """Takes the node's inputs, its parameters (or the wanted rows' positions), and its result."""

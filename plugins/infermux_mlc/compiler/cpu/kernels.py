@@ -5,14 +5,27 @@ from infermux_mlc.compiler.cpu.matmul import Tuning, matmul
 from infermux_mlc.compiler.kernels import CacheKernels, PrimFunc
 from infermux_mlc.program import Heads, Node
 
+# These are most of TVM's time on unrolled code, and LLVM does their work anyway. Allocations that
+# StorageRewrite merged would no longer be kept in registers.
+_NEEDLESS_PASSES = (
+    "s_tir.CompactBufferAllocation",
+    "s_tir.HoistIfThenElse",
+    "s_tir.InjectVirtualThread",
+    "s_tir.RenormalizeSplitPattern",
+    "tirx.CommonSubexprElim",
+    "tirx.NarrowDataType",
+    "tirx.RemoveNoOp",
+    "tirx.StmtSimplify",
+    "tirx.StorageRewrite",
+)
+
 
 class CpuKernels:
     specializes = False
 
     def __init__(self, tuning: Tuning) -> None:
         self._tuning = tuning
-        # LLVM does both better, and merged allocations would no longer fit in registers.
-        self.config = {"tirx.disable_cse_tir": True, "tirx.disable_storage_rewrite": True}
+        self.pass_options: dict[str, Any] = {"disabled_pass": _NEEDLESS_PASSES}
 
     def operation(self, node: Node, *, one_row: bool) -> PrimFunc:
         if node.packing:

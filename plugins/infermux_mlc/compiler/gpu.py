@@ -1,0 +1,154 @@
+"""GPU kernels: plain descriptions that TVM's rules schedule, and TVM's own paged attention."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tvm
+from tvm import te, tirx
+from tvm.relax.frontend.nn.llm import kv_cache
+from tvm.s_tir import dlight
+
+from infermux_mlc.compiler.kernels import CacheKernels, PrimFunc
+from infermux_mlc.program import GROUP, PAGE, Heads, Node, Packing
+
+Expr = Any
+Tensor = Any
+
+
+class GpuKernels:
+    specializes = True
+
+    def __init__(self, target: Any) -> None:
+        self._target = target
+        # As in mlc-llm: that pass can leave the host's code with unbound variables.
+        self.pass_options: dict[str, Any] = {"config": {"tirx.disable_cse_tir": True}}
+
+    def operation(self, node: Node, *, one_row: bool) -> PrimFunc:
+        rows = 1 if one_row else _size("rows")
+        if node.packing:
+            return (_embedding if node.operation == "embedding" else _linear)(node.packing, rows)
+        if node.operation == "norm":
+            return _norm(rows, node.width, node.epsilon)
+        if node.operation in ("add", "bias"):
+            return _add(rows, node.width, is_bias=node.operation == "bias")
+        return {"silu": _silu, "wanted_rows": _take}[node.operation](rows, node.width)
+
+    def last_row(self, width: int) -> PrimFunc:
+        x = te.placeholder((1, rows := _size("rows"), width))
+        return _function([x], (1, 1, width), lambda b, _, i: x[b, rows - 1, i])
+
+    def cache(self, heads: Heads) -> CacheKernels:
+        target, keys, queries, size = self._target, heads.keys, heads.queries, heads.size
+        paged = (keys, queries, size, "float32", False, {}, target)  # No sliding window, no rope scaling.
+        return CacheKernels(
+            append=kv_cache._kv_cache_transpose_append(keys, size, "float32"),
+            prefill_new=kv_cache._attention_prefill_ragged(keys, queries, size, size, "float32", {}, target),
+            prefill_cached=kv_cache._attention_prefill(*paged),
+            decode=kv_cache._attention_decode(*paged),
+            merge=kv_cache._merge_state_inplace(queries, size, "float32", target),
+            split_and_rotate=_split_and_rotate(heads),
+            copy_page=kv_cache._copy_single_page(keys, PAGE, size, "float32", target),
+        )
+
+    def schedule(self, module: Any) -> Any:
+        rules = dlight.gpu
+        passes = [
+            dlight.ApplyDefaultSchedule(
+                rules.Matmul(), rules.GEMV(), rules.Reduction(), rules.GeneralReduction(), rules.Fallback()
+            )
+        ]
+        if self._target.kind.name != "cuda":  # Many GPUs have no 64-bit integers.
+            passes.append(tirx.transform.ForceNarrowIndexToInt32())
+        return tvm.transform.Sequential(passes)(module)
+
+
+def _size(name: str) -> Expr:
+    return tirx.Var(name, "int64")
+
+
+def _function(inputs: Sequence[Tensor], shape: Sequence[Expr], value: Callable[..., Expr]) -> PrimFunc:
+    return _private([*inputs, te.compute(shape, value, name="result")])
+
+
+def _private(tensors: Sequence[Tensor]) -> PrimFunc:
+    return te.create_prim_func(tensors, index_dtype_override="int64").without_attr("global_symbol")
+
+
+def _matrix(packing: Packing) -> tuple[list[Tensor], Callable[[Expr, Expr], Expr]]:
+    """Its tensors, and the float32 weight of an output and an input."""
+    parts = [te.placeholder(part.shape, part.dtype, part.name) for part in packing.parts("gpu")]
+
+    def field(output: Expr, at: Expr, bits: int) -> Expr:
+        shift = (at % (32 // bits) * bits).astype("uint32")
+        mask = tirx.const(2**bits - 1, "uint32")
+        return ((parts[0][output, at // (32 // bits)] >> shift) & mask).astype("float32")
+
+    def weight(output: Expr, at: Expr) -> Expr:
+        if packing.format == "int8":
+            return (field(output, at, 8) - 128.0) * parts[1][output, 0]
+        if packing.format == "int4":
+            return (field(output, at, 4) - parts[2][output, at // GROUP]) * parts[1][output, at // GROUP]
+        return parts[0][output, at].astype("float32")
+
+    return parts, weight
+
+
+def _embedding(packing: Packing, rows: Expr) -> PrimFunc:
+    tokens, (parts, weight) = te.placeholder((rows,), "int32"), _matrix(packing)
+    return _function([tokens, *parts], (rows, packing.inputs), lambda row, i: weight(tokens[row], i))
+
+
+def _linear(packing: Packing, rows: Expr) -> PrimFunc:
+    x, (parts, weight) = te.placeholder((1, rows, packing.inputs)), _matrix(packing)
+    # The rules recognise a product of two tensors, and then inline the unpacking into it.
+    shape = (packing.outputs, packing.inputs)
+    matrix = parts[0] if packing.format == "float32" else te.compute(shape, weight, name="dequantize")
+    k = te.reduce_axis((0, packing.inputs), "k")
+    return _function(
+        [x, *parts], (1, rows, packing.outputs), lambda b, row, i: te.sum(x[b, row, k] * matrix[i, k], axis=k)
+    )
+
+
+def _norm(rows: Expr, width: int, epsilon: float) -> PrimFunc:
+    x, weight, k = te.placeholder((1, rows, width)), te.placeholder((width,)), te.reduce_axis((0, width), "k")
+    squares = te.compute((1, rows), lambda b, row: te.sum(x[b, row, k] * x[b, row, k], axis=k), name="squares")
+    return _function(
+        [x, weight],
+        x.shape,
+        lambda b, row, i: x[b, row, i] / tirx.sqrt(squares[b, row] / float(width) + epsilon) * weight[i],
+    )
+
+
+def _silu(rows: Expr, width: int) -> PrimFunc:
+    x = te.placeholder((1, rows, 2 * width))
+    return _function(
+        [x], (1, rows, width), lambda b, row, i: x[b, row, i] * tirx.sigmoid(x[b, row, i]) * x[b, row, width + i]
+    )
+
+
+def _add(rows: Expr, width: int, *, is_bias: bool) -> PrimFunc:
+    x, y = te.placeholder((1, rows, width)), te.placeholder((width,) if is_bias else (1, rows, width))
+    return _function([x, y], x.shape, lambda b, row, i: x[b, row, i] + (y[i] if is_bias else y[b, row, i]))
+
+
+def _take(rows: Expr, width: int) -> PrimFunc:
+    x, positions = te.placeholder((1, _size("tokens"), width)), te.placeholder((rows,), "int32")
+    return _function([x, positions], (1, rows, width), lambda b, row, i: x[b, positions[row], i])
+
+
+def _split_and_rotate(heads: Heads) -> PrimFunc:
+    """TVM's own derives the frequencies from a few known formulas. This one is given them."""
+    rows, size, half = _size("rows"), heads.size, heads.size // 2
+    qkv = te.placeholder((rows, heads.queries + 2 * heads.keys, size))
+    positions, frequencies = te.placeholder((rows,), "int32"), te.placeholder((half,))
+
+    def rotated(row: Expr, head: Expr, i: Expr) -> Expr:
+        angle = positions[row].astype("float32") * frequencies[i % half]
+        partner = qkv[row, head, (i + half) % size] * tirx.Select(i < half, -1.0, 1.0)
+        return qkv[row, head, i] * tirx.cos(angle) + partner * tirx.sin(angle)
+
+    of_keys, first_value = (rows, heads.keys, size), heads.queries + heads.keys
+    queries = te.compute((rows, heads.queries, size), rotated, name="queries")
+    keys = te.compute(of_keys, lambda row, head, i: rotated(row, heads.queries + head, i), name="keys")
+    values = te.compute(of_keys, lambda row, head, i: qkv[row, first_value + head, i], name="values")
+    return _private([qkv, positions, queries, keys, values, frequencies])
