@@ -27,12 +27,13 @@ from infermux_mlc.program import Program
 _LIBRARY = "model" + {"darwin": ".dylib", "win32": ".dll"}.get(sys.platform, ".so")
 # Raise this whenever `compiler` would build another library.
 _COMPILER_VERSION = "1"
-# What mlc-llm logs as it starts each of its longer stages.
+# What mlc-llm logs between its longer stages, and at the end.
 _MLC_LLM_STAGES = (
     "Exporting the model",
     "Lowering to TVM TIR",
     "Lowering to VM bytecode",
     "Compilation complete",
+    "Generated: ",
 )
 
 
@@ -88,7 +89,7 @@ def _with_mlc_llm(request: LoadRequest, folder: Folder, target: Target) -> Path:
         # A target rather than a device's name, so that it keeps to the limits that we found.
         options = ["--opt", "O2", "--device", json.dumps(target.device), "--output", str(output)]
         command = ["mlc_llm", "compile", str(folder.path / CONFIG_FILE), *options]
-        _compile(request, command, output, _MLC_LLM_STAGES, len(_MLC_LLM_STAGES) + 1)
+        _compile(request, command, output, _MLC_LLM_STAGES, len(_MLC_LLM_STAGES))
 
     return _cached(request, folder, target, {"compiler": "mlc-llm", "config": _digest(folder.config)}, build)
 
@@ -133,18 +134,19 @@ def _compile(
             for line in process.stdout or ():
                 if not any(mark in line for mark in marks):
                     last_lines.append(line)
-                elif done < stages - 1:
+                elif done < stages:
                     request.progress("compile", done := done + 1, stages)
         except BaseException:
             process.kill()
             raise
-    # mlc-llm can crash on its way out, after it has written a good library.
-    if not output.is_file() or (process.returncode > 0):
+    # A crash on the way out, after the last stage, leaves a good library.
+    if not output.is_file() or (process.returncode and done < stages):
         raise ModelError(
             f"mlc could not compile {request.model.name} for {request.device.name} ({command[0]} ended with "
             f"status {process.returncode}). Choose another device or backend. It said:\n{''.join(last_lines)}"
         )
-    request.progress("compile", stages, stages)
+    if done < stages:
+        request.progress("compile", stages, stages)
 
 
 def _require_linker() -> None:

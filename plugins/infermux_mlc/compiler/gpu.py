@@ -54,12 +54,21 @@ class GpuKernels:
         rules = dlight.gpu
         passes = [
             dlight.ApplyDefaultSchedule(
-                rules.Matmul(), rules.GEMV(), rules.Reduction(), rules.GeneralReduction(), rules.Fallback()
+                _TiledMatmul(), rules.GEMV(), rules.Reduction(), rules.GeneralReduction(), rules.Fallback()
             )
         ]
         if self._target.kind.name != "cuda":  # Many GPUs have no 64-bit integers.
             passes.append(tirx.transform.ForceNarrowIndexToInt32())
         return tvm.transform.Sequential(passes)(module)
+
+
+class _TiledMatmul(dlight.gpu.Matmul):  # type: ignore[misc]
+    """On Metal, TVM spends many seconds a kernel finding that its float16 matrix units do not apply."""
+
+    def apply(self, function: PrimFunc, target: Any, tunable: bool) -> Any:
+        return super().apply(
+            function, tvm.target.Target("vulkan") if target.kind.name == "metal" else target, tunable
+        )
 
 
 def _size(name: str) -> Expr:
@@ -111,7 +120,9 @@ def _linear(packing: Packing, rows: Expr) -> PrimFunc:
 
 def _norm(rows: Expr, width: int, epsilon: float) -> PrimFunc:
     x, weight, k = te.placeholder((1, rows, width)), te.placeholder((width,)), te.reduce_axis((0, width), "k")
-    squares = te.compute((1, rows), lambda b, row: te.sum(x[b, row, k] * x[b, row, k], axis=k), name="squares")
+    squares = te.compute(
+        (1, rows), lambda b, row: te.sum(x[b, row, k] * x[b, row, k], axis=k), name="squares"
+    )
     return _function(
         [x, weight],
         x.shape,
@@ -122,7 +133,9 @@ def _norm(rows: Expr, width: int, epsilon: float) -> PrimFunc:
 def _silu(rows: Expr, width: int) -> PrimFunc:
     x = te.placeholder((1, rows, 2 * width))
     return _function(
-        [x], (1, rows, width), lambda b, row, i: x[b, row, i] * tirx.sigmoid(x[b, row, i]) * x[b, row, width + i]
+        [x],
+        (1, rows, width),
+        lambda b, row, i: x[b, row, i] * tirx.sigmoid(x[b, row, i]) * x[b, row, width + i],
     )
 
 

@@ -139,7 +139,7 @@ class _Product:
         if self._packing.format != "int4":
             return None
         zeros = ir.let(ir.cast(self._scaling[1].load(group * BLOCK, BLOCK), "int16"))
-        return ir.let(ir.pick(zeros, [lane // 2 for lane in range(2 * BLOCK)]))
+        return ir.let(tirx.Shuffle([zeros, zeros], [lane // 2 for lane in range(2 * BLOCK)]))
 
     def _pairs(self, start: Expr, pair: int, zeros: Expr | None, first: int, outputs: int) -> Expr:
         """int16: two neighbouring weights of each of `outputs` outputs, from the block's `first`."""
