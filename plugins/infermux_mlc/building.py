@@ -22,7 +22,7 @@ from infermux_mlc import install
 from infermux_mlc.devices import kind_of, target_of
 from infermux_mlc.folder import CONFIG_FILE, Folder
 from infermux_mlc.job import STAGE_DONE, STAGES, Job, Target
-from infermux_mlc.program import Program
+from infermux_mlc.program import Heads, Program
 
 _LIBRARY = "model" + {"darwin": ".dylib", "win32": ".dll"}.get(sys.platform, ".so")
 # Raise this whenever `compiler` would build another library.
@@ -59,11 +59,8 @@ def library_for(request: LoadRequest, folder: Folder) -> Path:
 def _with_our_compiler(request: LoadRequest, folder: Folder, program: Program, target: Target) -> Path:
     wanted = request.settings.activation_data_type
     activations = activation_types(request, folder)[0] if wanted == "default" else wanted
-    if folder.weights == "float16" and target.device.get("supports_float16") is False:
-        raise UnsupportedFeatureError(
-            f"weights='float16' cannot run on mlc ({request.device.name}): its driver has no float16. "
-            "Use weights='int8' or 'float32'."
-        )
+    if request.device.kind != "cpu":
+        _require_gpu_kernels(request, folder, program.heads, target)
 
     def build(output: Path) -> None:
         if kind_of(request.device) == "cuda" and not find_spec("cuda"):
@@ -77,6 +74,23 @@ def _with_our_compiler(request: LoadRequest, folder: Folder, program: Program, t
 
     key = {"compiler": _COMPILER_VERSION, "program": program.digest, "activations": activations}
     return _cached(request, folder, target, key, build)
+
+
+def _require_gpu_kernels(request: LoadRequest, folder: Folder, heads: Heads, target: Target) -> None:
+    if folder.weights == "float16" and not target.device.get("supports_float16", True):
+        raise UnsupportedFeatureError(
+            f"weights='float16' cannot run on mlc ({request.device.name}): its driver has no float16. "
+            "Use weights='int8' or 'float32'."
+        )
+    # TVM's kernels halve a group of heads until it fits their threads, and drop any remainder unannounced.
+    group = together = heads.queries // heads.keys
+    while together > 1 and together * heads.size // 4 > min(target.device["max_threads_per_block"], 512):
+        together //= 2
+    if heads.size % 16 or group % together:
+        raise UnsupportedFeatureError(
+            f"On {request.device.name}, mlc has no attention for heads of size {heads.size} in groups of "
+            f"{group}. Use device='cpu', or another backend."
+        )
 
 
 def _with_mlc_llm(request: LoadRequest, folder: Folder, target: Target) -> Path:

@@ -1,4 +1,4 @@
-"""The text handling of a folder from mlc-llm, which keeps its stops and its chat format in `conv_template`."""
+"""The text handling of a folder from mlc-llm, which keeps its stops and chat format in `conv_template`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -26,7 +26,8 @@ _TEMPLATE = """
     {%- set is_reply = message.role == 'assistant' -%}
     {%- set is_stripped = is_reply and not loop.last and conversation.strip_reasoning_in_history
         and '</think>' in message.content -%}
-    {{- form.replace(slot, message.content.split('</think>')[-1].lstrip() if is_stripped else message.content) -}}
+    {%- set content = message.content.split('</think>')[-1].lstrip() if is_stripped else message.content -%}
+    {{- form.replace(slot, content) -}}
     {{- conversation.seps[-1 if is_reply else 0] -}}
 {%- endfor -%}
 {%- if add_generation_prompt -%}

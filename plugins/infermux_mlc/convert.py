@@ -1,4 +1,4 @@
-"""Converts a checkpoint to an MLC folder, once. The folder holds weights and a program, and no native code."""
+"""Converts a checkpoint to an MLC folder, once. It holds weights and a program, and no native code."""
 
 import json
 from pathlib import Path

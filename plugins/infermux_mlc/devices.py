@@ -18,7 +18,7 @@ _DRIVERS = {
     "metal": "It needs a Mac whose GPU is not hidden by a virtual machine.",
     "vulkan": "Install the GPU's Vulkan driver and the Vulkan loader, and check them with vulkaninfo.",
 }
-# With more, TVM's attention outgrows the 32 KB of shared memory that many GPUs have.
+# With more, TVM's attention outgrows 32 KB of shared memory, which is all that some GPUs have.
 _MOST_THREADS = 256
 _SHARE_ALL_CORES = -3
 
@@ -58,20 +58,10 @@ def target_of(device: Device) -> Target:
     features = tuple(sorted(map(str, tvm.target.codegen.llvm_get_cpu_features(host))))
     if device.kind == "cpu":
         return Target(device=description, host=description, cpu_features=features)
-    kind, handle = kind_of(device), tvm_device(device)
-    threads = min(handle.max_threads_per_block, _MOST_THREADS)
-    limits = {
-        "kind": kind,
-        "max_num_threads": threads,
-        "max_threads_per_block": threads,
-        "max_shared_memory_per_block": handle.max_shared_memory_per_block,
-        "thread_warp_size": handle.warp_size,
-    }
-    if kind == "cuda":
-        limits["arch"] = "sm_" + handle.compute_version.replace(".", "")
-    if kind == "vulkan":
-        for name in ("float16", "int64", "16bit_buffer", "storage_buffer_storage_class"):
-            limits[f"supports_{name}"] = bool(_vulkan_property(handle, f"supports_{name}"))
+    limits = json.loads(str(tvm.target.Target.from_device(tvm_device(device))))
+    if limits["kind"] != "cuda":
+        threads = min(limits["max_threads_per_block"], _MOST_THREADS)
+        limits |= {"max_num_threads": threads, "max_threads_per_block": threads}
     return Target(device=limits, host=description, cpu_features=features)
 
 
@@ -105,7 +95,7 @@ def _gpu(kind: str, index: int) -> Device:
     return Device(
         name=f"{kind}:{index}" if index else kind,
         kind="gpu",
-        description=str(handle.device_name),
+        description=handle.device_name or "",
         emulated=kind == "vulkan" and _vulkan_property(handle, "device_type") == "cpu",
     )
 

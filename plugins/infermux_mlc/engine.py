@@ -35,9 +35,9 @@ def _require_runnable(request: LoadRequest, folder: Folder) -> None:
     require_activations(request, folder.weights, activation_types(request, folder))
     if folder.program and folder.program.layout != request.device.kind:
         raise ModelError(
-            f"The weights of {request.model.name} are packed for a {folder.program.layout.upper()}, and mlc is "
-            f"on {request.device.name}. Set device='{folder.program.layout}', or convert the checkpoint for "
-            "this device."
+            f"The weights of {request.model.name} are packed for a {folder.program.layout.upper()}, and "
+            f"mlc is on {request.device.name}. Set device='{folder.program.layout}', or convert the "
+            "checkpoint for this device."
         )
 
 

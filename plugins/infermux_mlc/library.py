@@ -37,7 +37,7 @@ def require_loadable(path: Path) -> None:
     """Try a user's file in another process: the system's loader dies on a truncated one."""
     if not path.is_file():
         raise ModelError(f"model_lib '{path}' is not a file, so mlc cannot load it. {_REMEDY}")
-    probe = [sys.executable, "-I", "-c", "import ctypes, sys; ctypes.CDLL(sys.argv[1])", path]
+    probe = [sys.executable, "-I", "-c", "import ctypes, sys; ctypes.CDLL(sys.argv[1])", str(path)]
     # It may well fail to find TVM's symbols there. Only a signal matters.
     if subprocess.run(probe, capture_output=True, check=False).returncode < 0:
         raise ModelError(f"model_lib '{path}' is truncated or damaged, so mlc cannot load it. {_REMEDY}")
@@ -58,7 +58,8 @@ def load_library(path: Path, folder: Folder, device: Device) -> Library:
         ) from error
     if (state := metadata.get("kv_state_kind", "kv_cache")) != "kv_cache":
         raise UnsupportedFeatureError(
-            f"This model's state is '{state}', and the mlc backend drives only 'kv_cache'. Choose another model."
+            f"This model's state is '{state}', and the mlc backend drives only 'kv_cache'. "
+            "Choose another model."
         )
     if lacking := set(metadata.get("cpu_features", ())) - set(target_of(device).cpu_features):
         raise ModelError(
@@ -129,8 +130,8 @@ def _on_gpu(records: Sequence[Record], device: Device) -> list[Any]:
     largest, limit = max(map(_bytes, records)), largest_buffer(device)
     if limit is not None and largest > limit:
         raise UnsupportedFeatureError(
-            f"This model has a tensor of {largest} bytes, and mlc's {device.name} takes {limit} in one buffer. "
-            "Use narrower weights, or another device."
+            f"This model has a tensor of {largest} bytes, and mlc's {device.name} takes {limit} in one "
+            "buffer. Use narrower weights, or another device."
         )
     handle = tvm_device(device)
     return [tvm.runtime.tensor(np.asarray(record.read(), record.dtype), handle) for record in records]

@@ -1,4 +1,4 @@
-"""A model's shape without its weights: all that the compiler needs, so models of one shape share a library."""
+"""A model's shape without its weights: all that the compiler needs. Models of one shape share a library."""
 
 import hashlib
 from typing import Literal

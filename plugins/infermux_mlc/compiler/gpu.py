@@ -39,7 +39,8 @@ class GpuKernels:
 
     def cache(self, heads: Heads) -> CacheKernels:
         target, keys, queries, size = self._target, heads.keys, heads.queries, heads.size
-        paged = (keys, queries, size, "float32", False, {}, target)  # No sliding window, no rope scaling.
+        # No sliding window, and no rope scaling.
+        paged: tuple[Any, ...] = (keys, queries, size, "float32", False, {}, target)
         return CacheKernels(
             append=kv_cache._kv_cache_transpose_append(keys, size, "float32"),
             prefill_new=kv_cache._attention_prefill_ragged(keys, queries, size, size, "float32", {}, target),

@@ -173,7 +173,7 @@ def reduce(vector: Expr, combine: Callable[[Expr, Expr], Expr]) -> Expr:
 
 
 def nearest_integer(value: Expr) -> Expr:
-    """For values within ±2²²: adding 1.5 × 2²³ leaves the rounded value in the low bits."""
+    """For values within ±2²²: adding 1.5 * 2²³ leaves the rounded value in the low bits."""
     lanes = lanes_of(value)
     bits = tirx.reinterpret(vector_type("int32", lanes), value + splat(1.5 * 2**23, lanes))
     return bits - splat(0x4B400000, lanes, "int32")

@@ -17,7 +17,7 @@ _CACHE_LINE = 64
 # Inputs in one turn of the inner loop: a cache line of int8.
 _STEP = 4
 _INT16_MAX = 32767
-# This many int16 × int8 products cannot overflow an int32.
+# This many products of an int16 and an int8 cannot overflow an int32.
 _MOST_PRODUCTS = 512
 _PMADDWD = {8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}
 

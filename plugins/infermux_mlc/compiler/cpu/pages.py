@@ -1,6 +1,6 @@
 """What fills the KV cache's pages. The runtime fixes these signatures, but never looks inside a page.
 
-So a head's keys lie as `[size, PAGE]`, and one multiplication scores a whole page. Values lie as `[PAGE, size]`.
+So a head's keys lie as `[size, PAGE]`, and one vector scores a whole page. Values lie as `[PAGE, size]`.
 """
 
 from tvm import tirx
