@@ -1,0 +1,81 @@
+"""Our compiler against the reference backend, on a model in which nothing is a round size."""
+
+import shutil
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import infermux
+from infermux.plugin import quantize_int4, quantize_int8
+from infermux_conformance.checkpoint import write_checkpoint
+
+# An inner size over 512 takes several runs of int32 sums.
+ODD = {"hidden_size": 72, "intermediate_size": 590, "num_attention_heads": 6, "num_key_value_heads": 2}
+ODD |= {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}
+ODD |= {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}
+IDS = np.random.default_rng(0).integers(0, 256, 83).tolist()
+
+
+@pytest.fixture(scope="module")
+def device(pytestconfig):
+    return pytestconfig.getoption("mlc_device")
+
+
+@pytest.fixture(scope="module")
+def odd(tmp_path_factory, device):
+    return write_checkpoint(tmp_path_factory.mktemp("odd"), head_dim=10 if device == "cpu" else 48, **ODD)
+
+
+def rounded(name, tensor, weights):
+    if tensor.ndim == 1 or weights == "float32":
+        return tensor
+    if weights == "float16":
+        return tensor.astype(np.float16).astype(np.float32)
+    if weights == "int8" or any(part in name for part in ("embed", "q_proj", "k_proj", "v_proj")):
+        quantized = quantize_int8(tensor)
+        return quantized.values[:, 0] * quantized.scales
+    quantized = quantize_int4(tensor, 32)
+    groups = (quantized.values - quantized.zero_points[..., None]) * quantized.scales[..., None]
+    return np.ascontiguousarray(groups.reshape(len(tensor), -1)[:, : tensor.shape[1]])
+
+
+def logprobs_with_rounded_weights(checkpoint, weights, folder):
+    """Leaves only the kernels' own error to be measured, and not the quantiser's."""
+    path = shutil.copytree(checkpoint, folder / "rounded") / "model.safetensors"
+    tensors = safetensors.numpy.load_file(checkpoint / "model.safetensors")
+    safetensors.numpy.save_file(
+        {name: rounded(name, value, weights) for name, value in tensors.items()}, path
+    )
+    with infermux.load(path.parent, backend="reference") as engine:
+        return engine.create_session().next_logprobs(IDS)
+
+
+@pytest.mark.parametrize(
+    ("weights", "activations"),
+    [
+        ("float32", "default"),
+        ("float16", "default"),
+        ("int8", "default"),
+        ("int4", "default"),
+        ("int8", "float32"),  # The path for CPUs other than x86.
+        ("int4", "float32"),
+    ],
+)
+def test_every_type_of_weights_computes_the_model(load, odd, device, weights, activations, tmp_path):
+    expected = logprobs_with_rounded_weights(odd, weights, tmp_path)
+    tolerance = 0.02 if weights.startswith("int") and activations == "default" else 0.002
+    chosen = {"weights": weights, "activation_data_type": activations}
+    with load(odd, device=device, allow_emulation=True, **chosen) as engine:
+        assert engine.info.weights == weights
+        np.testing.assert_allclose(engine.create_session().next_logprobs(IDS), expected, atol=tolerance)
+        # A prompt, more of it over a shared prefix, and single tokens: each has kernels of its own.
+        parent = engine.create_session()
+        parent.add_tokens(IDS[:37])
+        session = parent.clone()
+        for end in (60, 61, 62):
+            session.add_tokens(IDS[len(session.token_ids) : end])
+            (step,) = session.predict(max_new_tokens=1, logprobs=5, ignore_eos=True).logprobs
+            session.rewind(end)
+            ids, values = zip(*step.top, strict=True)
+            np.testing.assert_allclose(values, expected[end - 1, list(ids)], atol=tolerance)
