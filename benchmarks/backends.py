@@ -1,0 +1,41 @@
+"""The built-in backends against each other on the CPU, through the same API and from the same checkpoint."""
+
+import argparse
+from functools import partial
+
+from contenders import MODEL, on_infermux, prompt_ids
+from harness import interleave, median, print_table, processor, speed_ratio
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--weights", default="int8")
+    parser.add_argument(
+        "--backends", nargs="+", default=["mlc", "onnxruntime", "openvino"], help="the first against the rest"
+    )
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=9, help="at least 2")
+    arguments = parser.parse_args()
+    settings = {name: getattr(arguments, name) for name in ("model", "weights", "threads")}
+    contender = partial(on_infermux, prompt_ids(arguments.model), device="cpu", **settings)
+    results = interleave(
+        {name: partial(contender, backend=name) for name in arguments.backends}, arguments.rounds
+    )
+    print("{model}, {weights}, {threads} threads".format(**settings), end=", ")
+    print(f"{processor()}, median of {arguments.rounds} rounds (quartiles)\n")
+    first = results[arguments.backends[0]]
+    rows = []
+    for name, rounds in results.items():
+        ratios = [
+            "" if rounds is first else speed_ratio(first, rounds, figure) for figure in ("tpot", "ttft")
+        ]
+        rows.append(
+            [f"`{name}`", f"{1000 / median(rounds, 'tpot'):.1f}", f"{median(rounds, 'ttft'):.0f}", *ratios]
+        )
+    against = [f"`{arguments.backends[0]}` against it: {stage}" for stage in ("decoding", "first token")]
+    print_table(["Backend", "Tokens/s", "First token, ms", *against], rows)
+
+
+if __name__ == "__main__":
+    main()
