@@ -57,17 +57,14 @@ class Register:
     """A variable, which LLVM keeps out of memory."""
 
     def __init__(self, initial: Expr) -> None:
-        self._array, self._lanes = (
-            local(lanes_of(initial), _dtype(initial).partition("x")[0]),
-            lanes_of(initial),
-        )
+        self._buffer = _on_stack(1, _dtype(initial))  # One whole vector: LLVM may take an array apart.
         self.set(initial)
 
     def get(self) -> Expr:
-        return self._array.load(0, self._lanes)
+        return tirx.BufferLoad(self._buffer, [0])
 
     def set(self, value: Expr) -> None:
-        self._array.store(0, value)
+        tir.buffer_store(self._buffer, value, [0])
 
     def add(self, value: Expr) -> None:
         self.set(self.get() + value)
@@ -92,9 +89,7 @@ def scalar(dtype: str) -> Expr:
 
 
 def local(count: int, dtype: str = "float32") -> Array:
-    """On the stack."""
-    on_stack = {"disable_lower_builtin": True}
-    return Array(tir.alloc_buffer([count], dtype, scope="local", layout=None, annotations=on_stack))
+    return Array(_on_stack(count, dtype))
 
 
 def workspace(count: Expr, dtype: str = "float32") -> Array:
@@ -191,6 +186,12 @@ def exp(x: Expr) -> Expr:
         series = series * rest + splat(term, lanes)
     exponent = (power + splat(127, lanes, "int32")) << splat(23, lanes, "int32")
     return let(series * tirx.reinterpret(vector_type("float32", lanes), exponent))
+
+
+def _on_stack(count: int, dtype: str) -> Any:
+    return tir.alloc_buffer(
+        [count], dtype, scope="local", layout=None, annotations={"disable_lower_builtin": True}
+    )
 
 
 def _span(at: Expr, lanes: int) -> Expr:
