@@ -52,10 +52,8 @@ def _given_library(request: LoadRequest) -> Path | None:
 def _open_decoder(request: LoadRequest, folder: Folder, path: Path, window: int | None) -> MLCDecoder:
     use_threads(request.threads)
     library = load_library(path, folder, request.device)
-    built_with, wanted = (
-        library.metadata.get("activations", folder.dtype),
-        request.settings.activation_data_type,
-    )
+    built_with = library.metadata.get("activations", folder.dtype)
+    wanted = request.settings.activation_data_type
     if wanted not in ("default", built_with):
         raise UnsupportedFeatureError(
             f"activation_data_type='{wanted}' was asked for, but mlc's library {path} was compiled for "
@@ -65,14 +63,12 @@ def _open_decoder(request: LoadRequest, folder: Folder, path: Path, window: int 
 
 
 def _pool_tokens(request: LoadRequest, folder: Folder, window: int | None) -> int:
-    settings = request.settings
-    session = settings.max_num_tokens or window or _DEFAULT_GPU_TOKENS
-    # Main memory is only taken as pages are first used, so there a large pool costs nothing.
+    session = request.settings.max_num_tokens or 0
     bounds = [request.kv_cache_bytes // (folder.layers * folder.layer_bytes_per_token)]
-    if settings.kv_cache_bytes is None or request.device.kind == "cpu":
-        bounds.append(MAX_ROWS * max(session, _DEFAULT_GPU_TOKENS))
-    if settings.kv_cache_bytes is None and request.device.kind != "cpu":
-        bounds.append(max(settings.max_num_tokens or 0, _DEFAULT_GPU_TOKENS))
+    if request.device.kind == "cpu":  # Memory is only taken as pages are first used.
+        bounds.append(MAX_ROWS * max(session, window or 0, _DEFAULT_GPU_TOKENS))
+    elif request.settings.kv_cache_bytes is None:
+        bounds.append(max(session, _DEFAULT_GPU_TOKENS))
     if limit := largest_buffer(request.device):  # A layer's pages are one buffer, with up to two spare.
         bounds.append(limit // folder.layer_bytes_per_token - 2 * PAGE)
     return max(1, min(bounds))
