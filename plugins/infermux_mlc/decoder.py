@@ -9,6 +9,7 @@ import tvm
 from tvm_ffi import Shape
 
 from infermux.plugin import CacheSpec, Decoder, DecoderInfo, Feature, Floats, InputError, Step
+from infermux_mlc.devices import turn_on
 from infermux_mlc.folder import Folder
 from infermux_mlc.library import Library
 from infermux_mlc.pool import PagedCache, PagePool
@@ -28,7 +29,7 @@ class MLCDecoder(Decoder[PagedCache]):
         self._reshape = tvm.get_global_func("vm.builtin.reshape")
         self._most_rows = min(metadata.get("max_batch_size", 1), MAX_ROWS)
         step_tokens = metadata["prefill_chunk_size"]
-        self._pool = PagePool(machine, tokens=pool_tokens, sequences=self._most_rows, step_tokens=step_tokens)
+        self._pool = PagePool(library, tokens=pool_tokens, sequences=self._most_rows, step_tokens=step_tokens)
         # Within a sliding window nothing slides, so forks and rewinds stay exact.
         windows = (metadata.get(key, -1) for key in ("context_window_size", "sliding_window_size"))
         batch_features = {Feature.BATCH, Feature.MULTI_ROW_LOGITS} if is_batched else set()
@@ -67,8 +68,8 @@ class MLCDecoder(Decoder[PagedCache]):
         rows = [
             row for step, end in zip(steps, ends, strict=True) for row in range(end - step.logit_rows, end)
         ]
-        embedded = self._functions["embed"](self._integers(tokens), self._library.parameters)
-        with self._pool.appending(steps):
+        with turn_on(self._library.device), self._pool.appending(steps):
+            embedded = self._functions["embed"](self._integers(tokens), self._library.parameters)
             if len(steps) == 1 and len(rows) <= 1:
                 return self._call("decode" if len(tokens) == 1 else "prefill", embedded)
             if len(rows) == len(tokens) == len(steps):

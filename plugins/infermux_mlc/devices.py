@@ -4,6 +4,9 @@ import itertools
 import json
 import os
 import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import tvm
@@ -21,6 +24,7 @@ _DRIVERS = {
 # With more, TVM's attention outgrows 32 KB of shared memory, which is all that some GPUs have.
 _MOST_THREADS = 256
 _SHARE_ALL_CORES = -3
+_GPU_TURN = threading.Lock()
 
 
 def find_devices() -> list[Device]:
@@ -69,6 +73,23 @@ def largest_buffer(device: Device) -> int | None:
     """In bytes, where the device limits that."""
     is_vulkan = kind_of(device) == "vulkan"
     return int(_vulkan_property(tvm_device(device), "max_storage_buffer_range")) if is_vulkan else None
+
+
+@contextmanager
+def turn_on(handle: Any) -> Iterator[None]:
+    """Keeps other engines off the GPU until this work is done.
+
+    TVM queues each thread's work apart, but has one pool of buffers, which takes them back while they are
+    still queued.
+    """
+    if handle == tvm.cpu():
+        yield
+        return
+    with _GPU_TURN:
+        try:
+            yield
+        finally:
+            handle.sync()
 
 
 def use_threads(count: int) -> None:

@@ -3,21 +3,24 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import tvm
 from tvm_ffi import Shape
 
 from infermux.plugin import Cache, CacheFullError, Step
+from infermux_mlc.devices import turn_on
+from infermux_mlc.library import Library
 from infermux_mlc.program import PAGE
 
 
 class PagePool:
     """Its size is fixed when it is made. TVM changes its state before it finds itself full, so ask first."""
 
-    def __init__(self, machine: Any, *, tokens: int, sequences: int, step_tokens: int) -> None:
+    def __init__(self, library: Library, *, tokens: int, sequences: int, step_tokens: int) -> None:
         sizes = (sequences, tokens, step_tokens, PAGE, 0)  # 0: no sliding window.
-        self.state = machine["create_tir_paged_kv_cache"](*(Shape([size]) for size in sizes))
+        self._device = library.device
+        with turn_on(self._device):
+            self.state = library.machine["create_tir_paged_kv_cache"](*(Shape([size]) for size in sizes))
         self._tokens = tokens
         self._numbers = itertools.count()
         self._add, self._remove, self._fork, self._pop, self._begin, self._end = (
@@ -42,14 +45,16 @@ class PagePool:
     def fork(self, parent: "PagedCache") -> "PagedCache":
         self._require(1 if parent.length % PAGE else 0, self._free_pages(self.state))
         child = PagedCache(self, next(self._numbers), parent.length)
-        self._fork(self.state, parent.number, child.number, -1)
+        with turn_on(self._device):
+            self._fork(self.state, parent.number, child.number, -1)
         return child
 
     def truncate(self, cache: "PagedCache", length: int) -> int:
         if length < cache.length:
             if not self._free_pages(self.state):  # Cutting inside a shared page would copy it.
                 length -= length % PAGE
-            self._pop(self.state, cache.number, cache.length - length)
+            with turn_on(self._device):
+                self._pop(self.state, cache.number, cache.length - length)
             cache.length = length
         return cache.length
 

@@ -7,6 +7,8 @@ import tvm
 from tvm import te, tirx
 from tvm.relax.frontend.nn.llm import kv_cache
 from tvm.s_tir import dlight
+from tvm.script.ir_builder import IRBuilder
+from tvm.tirx.script import builder as tir
 
 from infermux_mlc.compiler.kernels import CacheKernels, PrimFunc
 from infermux_mlc.program import GROUP, PAGE, Heads, Node, Packing
@@ -46,7 +48,7 @@ class GpuKernels:
             prefill_new=kv_cache._attention_prefill_ragged(keys, queries, size, size, "float32", {}, target),
             prefill_cached=kv_cache._attention_prefill(*paged),
             decode=kv_cache._attention_decode(*paged),
-            merge=kv_cache._merge_state_inplace(queries, size, "float32", target),
+            merge=_merge(heads),
             split_and_rotate=_split_and_rotate(heads),
             copy_page=kv_cache._copy_single_page(keys, PAGE, size, "float32", target),
         )
@@ -148,6 +150,29 @@ def _add(rows: Expr, width: int, *, is_bias: bool) -> PrimFunc:
 def _take(rows: Expr, width: int) -> PrimFunc:
     x, positions = te.placeholder((1, _size("tokens"), width)), te.placeholder((rows,), "int32")
     return _function([x, positions], (1, rows, width), lambda b, row, i: x[b, positions[row], i])
+
+
+def _merge(heads: Heads) -> PrimFunc:
+    """Joins two parts of an attention by their sums, given as logarithms to base 2. One thread a head.
+
+    In TVM's own, a head's threads overwrite the sum that others may not yet have read.
+    """
+    rows = tirx.Var("rows", "int32")
+    with IRBuilder() as builder, tir.prim_func(is_private=True, s_tir=True):
+        tir.func_attr({"tirx.is_scheduled": True})
+        shapes = [(rows, heads.queries, heads.size), (rows, heads.queries)] * 2
+        out, sums, other, other_sums = (tir.match_buffer(tir.arg("part", tir.handle()), s) for s in shapes)
+        with (
+            tir.thread_binding(0, rows, "blockIdx.x") as row,
+            tir.thread_binding(0, heads.queries, "threadIdx.x") as head,
+        ):
+            top = tir.Bind(tirx.max(sums[row, head], other_sums[row, head]))
+            ours, theirs = (tir.Bind(tirx.exp2(part[row, head] - top)) for part in (sums, other_sums))
+            with tir.serial(0, heads.size) as i:
+                mean = (out[row, head, i] * ours + other[row, head, i] * theirs) / (ours + theirs)
+                tir.buffer_store(out, mean, [row, head, i])
+            tir.buffer_store(sums, top + tirx.log2(ours + theirs), [row, head])
+    return builder.get()
 
 
 def _split_and_rotate(heads: Heads) -> PrimFunc:
