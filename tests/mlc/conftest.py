@@ -8,7 +8,6 @@ import infermux
 from infermux.loading.config import read_config
 from infermux.loading.load import convert
 from infermux.loading.registry import Registry
-from infermux_conformance.checkpoint import write_checkpoint
 from infermux_mlc import engine as mlc_engine
 
 
@@ -31,11 +30,6 @@ def load(settings):
         return infermux.load(model, **settings | options | changes)
 
     return load
-
-
-@pytest.fixture(scope="session")
-def checkpoint(tmp_path_factory):
-    return write_checkpoint(tmp_path_factory.mktemp("checkpoint"))
 
 
 @pytest.fixture(scope="session")
