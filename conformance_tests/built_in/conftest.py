@@ -2,7 +2,7 @@
 
 import pytest
 
-RUNTIMES = ["onnxruntime", "openvino"]
+RUNTIMES = ["mlc", "onnxruntime", "openvino"]
 
 
 @pytest.fixture(params=["reference", *RUNTIMES])
