@@ -4,7 +4,7 @@ import argparse
 from functools import partial
 
 from contenders import MODEL, on_infermux, prompt_ids
-from harness import interleave, median, print_table, processor, speed_ratio
+from harness import COMPARISON_COLUMNS, comparison, interleave, print_table, processor
 
 
 def main() -> None:
@@ -24,17 +24,7 @@ def main() -> None:
     )
     print("{model}, {weights}, {threads} threads".format(**settings), end=", ")
     print(f"{processor()}, median of {arguments.rounds} rounds (quartiles)\n")
-    first = results[arguments.backends[0]]
-    rows = []
-    for name, rounds in results.items():
-        ratios = [
-            "" if rounds is first else speed_ratio(first, rounds, figure) for figure in ("tpot", "ttft")
-        ]
-        rows.append(
-            [f"`{name}`", f"{1000 / median(rounds, 'tpot'):.1f}", f"{median(rounds, 'ttft'):.0f}", *ratios]
-        )
-    against = [f"`{arguments.backends[0]}` against it: {stage}" for stage in ("decoding", "first token")]
-    print_table(["Backend", "Tokens/s", "First token, ms", *against], rows)
+    print_table(["Backend", *COMPARISON_COLUMNS], comparison(results))
 
 
 if __name__ == "__main__":

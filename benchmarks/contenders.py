@@ -20,20 +20,16 @@ def prompt_ids(model: str) -> list[int]:
         return engine.tokenizer.encode(PROSE.read_text(encoding="utf-8"))[:PROMPT_TOKENS]
 
 
-def on_infermux(prompt: list[int], *, sampled: bool = False, **settings: Any) -> Trial:
-    """Timed from outside, as the peers are. `sampled` is top-p through a `TextStreamer`."""
+def on_infermux(prompt: list[int], **settings: Any) -> Trial:
+    """Timed from outside, as the peers are."""
     engine = infermux.load(**settings)
 
     def trial() -> dict[str, float]:
         started = time.perf_counter()
         with engine.create_session() as session:
             session.add_tokens(prompt)
-            request: dict[str, Any] = {"temperature": 0, "max_new_tokens": NEW_TOKENS, "ignore_eos": True}
-            if sampled:
-                streamer = infermux.TextStreamer(engine.tokenizer, skip_prompt=True, callback_function=len)
-                request |= {"temperature": 0.8, "top_p": 0.9, "streamer": streamer}
             called = time.perf_counter()
-            metrics = session.predict(**request).metrics
+            metrics = session.predict(temperature=0, max_new_tokens=NEW_TOKENS, ignore_eos=True).metrics
             ended = time.perf_counter()
         return _figures(started, called + metrics.ttft.mean / 1000, ended, metrics.num_generated_tokens)
 

@@ -18,6 +18,7 @@ from pathlib import Path
 Trial = Callable[[], Mapping[str, float]]
 Rounds = list[Mapping[str, float]]
 
+COMPARISON_COLUMNS = ("Tokens/s", "First token, ms", "Decoding ratio", "First-token ratio")
 _WARM_UP_ROUNDS = 2
 # Lets the last contender's threads stop spinning.
 _PAUSE_SECONDS = 0.25
@@ -51,6 +52,18 @@ def speed_ratio(ours: Rounds, theirs: Rounds, duration: str) -> str:
     ratios = [b[duration] / a[duration] for a, b in zip(ours, theirs, strict=True)]
     low, middle, high = statistics.quantiles(ratios, n=4)
     return f"{middle:.2f}× ({low:.2f}–{high:.2f})"
+
+
+def comparison(results: Mapping[str, Rounds]) -> list[list[str]]:
+    """A row of `COMPARISON_COLUMNS` for each contender, with the first one's speed against it."""
+    first, *_ = results.values()
+    rows = []
+    for name, rounds in results.items():
+        ratios = [
+            "" if rounds is first else speed_ratio(first, rounds, figure) for figure in ("tpot", "ttft")
+        ]
+        rows.append([name, f"{1000 / median(rounds, 'tpot'):.1f}", f"{median(rounds, 'ttft'):.0f}", *ratios])
+    return rows
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

@@ -1,11 +1,11 @@
-"""infermux in int8 against each runtime's own library on its own int8 export, and sampling against greedy."""
+"""infermux in int8 against each runtime's own library on its own int8 export."""
 
 import argparse
 from functools import partial
 from pathlib import Path
 
 from contenders import MODEL, on_infermux, on_onnxruntime_genai, on_openvino_genai, prompt_ids
-from harness import interleave, median, print_table, processor, speed_ratio
+from harness import COMPARISON_COLUMNS, comparison, interleave, print_table, processor
 
 
 def main() -> None:
@@ -29,24 +29,12 @@ def main() -> None:
         },
     }
     print(f"{MODEL}, {processor()}, {threads} threads, median of {arguments.rounds} rounds (quartiles)\n")
+    rows = []
     for backend in arguments.backends:
         ours = partial(on_infermux, prompt, model=MODEL, backend=backend, weights="int8", threads=threads)
-        greedy, sampled = f"infermux `{backend}`", f"infermux `{backend}`, top-p through a streamer"
-        results = interleave(
-            {sampled: partial(ours, sampled=True), greedy: ours, **peers[backend]}, arguments.rounds
-        )
-        print_table(
-            ["Library", "Tokens/s", "First token, ms"],
-            [
-                [name, f"{1000 / median(r, 'tpot'):.1f}", f"{median(r, 'ttft'):.0f}"]
-                for name, r in results.items()
-            ],
-        )
-        pairs = [*((greedy, peer) for peer in peers[backend]), (sampled, greedy)]
-        print_table(
-            ["Speed of", "Against", "Decoding", "First token"],
-            [[a, b, *(speed_ratio(results[a], results[b], f) for f in ("tpot", "ttft"))] for a, b in pairs],
-        )
+        results = interleave({f"infermux `{backend}`": ours, **peers[backend]}, arguments.rounds)
+        rows += comparison(results)
+    print_table(["Library", *COMPARISON_COLUMNS], rows)
 
 
 if __name__ == "__main__":

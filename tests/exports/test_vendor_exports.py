@@ -44,9 +44,13 @@ def test_int8_chats_and_refuses_other_weights(name):
     with infermux.load(EXPORTS / name) as engine:
         session = engine.create_session()
         session.add_message("user", "What is the capital of France?")
-        response = session.predict(max_new_tokens=32)
+        response = session.predict(max_new_tokens=NEW_TOKENS)
+        (_, expected), *_ = json.loads((EXPORTS / name / RECORD).read_bytes())
         assert (engine.info.weights, engine.info.max_num_tokens) == ("int8", 8192)
-        assert ("Paris" in response.text, response.finish_reason) == (True, "stop")
+        assert "Paris" in response.text
+        assert (
+            response.token_ids[:7] == expected[:7]
+        )  # That sentence. A near-tie follows, which int8 may swap.
     with pytest.raises(infermux.UnsupportedFeatureError, match="holds int8"):
         infermux.load(EXPORTS / name, weights="float32")
 

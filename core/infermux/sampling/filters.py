@@ -8,25 +8,28 @@ from numpy.typing import NDArray
 from infermux.contract.protocols import Floats
 from infermux.contract.settings import SamplingOptions
 
+# Leaves out only tokens banned with -inf.
+_LOWEST = float(np.finfo(np.float32).min)
+# The nucleus nearly always lies this close to the best score, which spares sorting the vocabulary.
+_SHORTLISTS = (-7.0, -14.0, _LOWEST)
+
 
 def survivors(scores: Floats, options: SamplingOptions) -> NDArray[np.intp]:
     """The ids that pass the filters. The best of `scores` must be 0."""
-    floor = float(np.finfo(np.float32).min)  # Leaves out tokens banned with -inf.
-    kept = scores
+    floor, kept = _LOWEST, scores
     if options.top_k and options.top_k < len(scores):
         floor = max(floor, float(np.partition(scores, -options.top_k)[-options.top_k]))
         kept = scores[scores >= floor]
-    if options.top_p is not None and options.top_p < 1:
-        floor = max(floor, _nucleus_floor(kept, options.top_p))
-    if options.min_p:
-        floor = max(floor, math.log(options.min_p))
-    return np.flatnonzero(scores >= floor)
-
-
-def _nucleus_floor(scores: Floats, top_p: float) -> float:
-    total = float(np.exp(scores).sum())
-    # Tokens under this bound hold less than 1 - top_p together, so only the others need sorting.
-    bound = min(0.0, math.log((1 - top_p) * total / len(scores)))
-    ranked = np.sort(scores[scores >= bound])[::-1]
-    reached = np.searchsorted(np.cumsum(np.exp(ranked), dtype=np.float64), top_p * total)
-    return float(ranked[min(int(reached), len(ranked) - 1)])
+    least = max(floor, math.log(options.min_p)) if options.min_p else floor
+    if options.top_p is None or options.top_p == 1:
+        return (scores >= least).nonzero()[0]
+    wanted = options.top_p * float(np.exp(kept).sum())
+    for bound in _SHORTLISTS:
+        ids = (scores >= max(bound, floor)).nonzero()[0]
+        shortlist = scores[ids]
+        ranked = np.sort(shortlist)[::-1]
+        reached = int(np.exp(ranked).cumsum(dtype=np.float64).searchsorted(wanted))
+        if reached < len(ranked):
+            least = max(least, ranked.item(reached))
+            break
+    return ids[shortlist >= least]
