@@ -142,7 +142,9 @@ def test_a_disk_that_fills_up(runtime, checkpoint, tmp_path):
 
 
 def test_a_truncated_entry_of_the_cache_is_converted_again(runtime, checkpoint, tmp_path):
-    assert_works(checkpoint, backend=runtime, cache_dir=tmp_path)
+    # In another process: truncating a library that this one had loaded would crash it.
+    code = "infermux.load(model, backend=backend, cache_dir=cache).close(); print(0)"
+    printed(start(code, model=str(checkpoint), backend=runtime, cache=str(tmp_path)))
     os.truncate(max(filter(Path.is_file, tmp_path.rglob("*")), key=os.path.getsize), 1000)
     assert_works(checkpoint, backend=runtime, cache_dir=tmp_path)
 

@@ -28,7 +28,7 @@ class ModelFiles:
 
     #: As the user gave it.
     name: str
-    #: `safetensors`, `onnx`, `openvino`, or a backend's own file extension.
+    #: `safetensors`, `onnx`, `openvino`, `mlc`, or a backend's own file extension.
     format: str
     #: The main file: the weights or their index, or the graph.
     path: Path

@@ -62,6 +62,7 @@ def pack_nibbles(values: NDArray[np.int8]) -> NDArray[np.uint8]:
 
 
 def to_float16(weights: Floats) -> NDArray[np.float16]:
+    """Refuses weights that would overflow."""
     if max(weights.max(), -weights.min()) > np.finfo(np.float16).max:
         raise ModelError("Some weights are too large for float16. Use weights='float32' or 'int8'.")
     return weights.astype(np.float16)
