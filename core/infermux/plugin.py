@@ -1,7 +1,7 @@
 """All that the author of a backend needs. The built-in plugins import nothing else."""
 
 from infermux.contract.backend import Backend, Device, LoadRequest, Prompt
-from infermux.contract.decoder import Cache, CacheSpec, Decoder, DecoderInfo, Step
+from infermux.contract.decoder import Adapter, Cache, CacheSpec, Decoder, DecoderInfo, Embeddings, Step
 from infermux.contract.errors import (
     BackendUnavailableError,
     CacheFullError,
@@ -49,6 +49,7 @@ from infermux.text.assets import TextAssets, read_text_assets
 
 __all__ = [
     "Activation",
+    "Adapter",
     "Architecture",
     "Attention",
     "Backend",
@@ -69,6 +70,7 @@ __all__ = [
     "DecoderInfo",
     "Device",
     "DeviceUnavailableError",
+    "Embeddings",
     "Engine",
     "EngineInfo",
     "EngineSettings",

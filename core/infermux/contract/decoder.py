@@ -1,7 +1,7 @@
 """The small contract that a runtime fulfils. One worker thread makes every one of these calls."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Generic, Self, TypeVar
 
 import attrs
@@ -32,12 +32,27 @@ class DecoderInfo:
     prefill_from_zero: bool = False
 
 
+@attrs.frozen(kw_only=True, eq=False)
+class Adapter:
+    """A LoRA adapter. Sessions that use the same files share one object."""
+
+    #: Changes whenever the weights do.
+    digest: str
+    #: `down` `[rank, inputs]` and `up` `[outputs, rank]`, scaled and padded, for every `Linear` that has a
+    #: `lora_rank`, by the name of its weight.
+    matrices: Mapping[str, tuple[Floats, Floats]] = attrs.field(repr=False)
+
+
 @attrs.frozen(kw_only=True)
 class CacheSpec:
     """What a new cache is for."""
 
     #: It will never be asked to hold more.
     max_tokens: int
+    #: Set only under `Feature.LORA`. It holds for the life of the cache and of its forks.
+    adapter: Adapter | None = None
+    #: Use `Attention.long_rope_frequencies`. When a sequence outgrows the short ones, the toolkit replays it.
+    long_context: bool = False
 
 
 class Cache(ABC):
@@ -60,6 +75,16 @@ CacheT = TypeVar("CacheT", bound=Cache)
 
 
 @attrs.frozen(kw_only=True)
+class Embeddings:
+    """Rows that replace the embeddings of some of a step's tokens."""
+
+    #: Ascending indices into the step's tokens.
+    positions: Sequence[int]
+    #: `[len(positions), hidden size]`.
+    rows: Floats
+
+
+@attrs.frozen(kw_only=True)
 class Step(Generic[CacheT]):
     """Tokens to append to a cache."""
 
@@ -67,6 +92,8 @@ class Step(Generic[CacheT]):
     tokens: Sequence[int]
     #: How many trailing tokens' logits are wanted: 0 or 1, or more under `Feature.MULTI_ROW_LOGITS`.
     logit_rows: int
+    #: Set only under `Feature.INPUT_EMBEDDINGS`.
+    embeddings: Embeddings | None = None
 
 
 class Decoder(ABC, Generic[CacheT]):

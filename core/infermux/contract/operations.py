@@ -28,6 +28,9 @@ class Linear:
 
     weight: Matrix
     bias: Floats | None = None
+    #: Set where the engine takes adapters. Add `x @ down.T @ up.T` from the cache's `Adapter`, which holds
+    #: the two under `weight.name`, with exactly this rank.
+    lora_rank: int | None = None
 
 
 @attrs.frozen(kw_only=True)
@@ -47,15 +50,26 @@ class Attention:
     kv_heads: int
     head_size: int
     scale: float
-    #: Radians a position, `[head_size / 2]`.
+    #: Radians a position, `[rotary_size / 2]`. All zero in a layer without positions.
     rope_frequencies: Floats
+    #: Only this many leading values of each head rotate, as two halves. Default: the whole head.
+    rotary_size: int | None = None
+    #: Multiplies the rotated values of queries and keys.
+    rope_scale: float | None = None
+    #: Replace `rope_frequencies` in a cache made for `long_context`.
+    long_rope_frequencies: Floats | None = None
+    #: A token sees this many: itself and those just before it. Default: all.
+    window: int | None = None
+    #: Applied to each head, before rotating. Both are set, or neither.
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
 
 
 @attrs.frozen(kw_only=True)
 class Activation:
     """`function(gate) * up`, where the input holds `size` gate values and then `size` up values."""
 
-    function: Literal["silu"]
+    function: Literal["silu", "gelu_tanh"]
     size: int
 
 
@@ -64,6 +78,9 @@ class Operations(Protocol[T]):
 
     def embedding(self, table: Matrix) -> T:
         """The rows of `table` for the step's tokens."""
+
+    def replace_rows(self, x: T) -> T:
+        """With the step's `embeddings` in place of their rows. Only a model that sees images calls it."""
 
     def linear(self, x: T, linear: Linear) -> T: ...
 

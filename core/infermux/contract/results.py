@@ -17,6 +17,9 @@ class Feature(enum.StrEnum):
     REWIND = "rewind"
     MULTI_ROW_LOGITS = "multi_row_logits"
     BATCH = "batch"
+    INPUT_EMBEDDINGS = "input_embeddings"
+    LORA = "lora"
+    GRAPH = "graph"
     TOKEN_IDS = "token_ids"
     LOGITS = "logits"
 

@@ -38,6 +38,7 @@ class EngineSettings:
     sequence_batch_size: int = setting(0, "Tokens per prefill step; 0 chooses.", minimum=0)
     num_decode_steps_per_sync: int = setting(1, "Decode steps between hand-overs to the caller.", minimum=1)
     max_top_k: int | None = setting(None, "Refuse a larger top_k, and use this one by default.", minimum=1)
+    supported_lora_ranks: tuple[int, ...] = setting((), "An adapter rank that sessions may bring.")
 
 
 @attrs.frozen(kw_only=True)
