@@ -1,0 +1,45 @@
+"""What `config.json` says about SmolVLM's vision encoder."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import attrs
+
+_ACTIVATIONS = ("gelu_pytorch_tanh", "gelu")
+
+
+@attrs.frozen(kw_only=True)
+class EncoderConfig:
+    """The fields of `vision_config`, with transformers' defaults, and what the connector needs."""
+
+    hidden_size: int = 1152
+    intermediate_size: int = 3072
+    num_hidden_layers: int = 12
+    num_attention_heads: int = 16
+    image_size: int = 224
+    patch_size: int = 32
+    layer_norm_eps: float = 1e-6
+    hidden_act: str = attrs.field(default=_ACTIVATIONS[0], validator=attrs.validators.in_(_ACTIVATIONS))
+    #: The connector merges each square of this many patches a side into one row.
+    scale_factor: int
+    text_hidden_size: int
+
+    @classmethod
+    def parse(cls, config: Mapping[str, Any]) -> Self:
+        known = attrs.fields_dict(cls)
+        parsed = cls(
+            **{name: value for name, value in config["vision_config"].items() if name in known},
+            scale_factor=config.get("scale_factor", 2),
+            text_hidden_size=config["text_config"].get("hidden_size", 4096),
+        )
+        if parsed.patches_per_side % parsed.scale_factor or parsed.hidden_size % parsed.num_attention_heads:
+            raise ValueError("scale_factor must divide the patches, and num_attention_heads the hidden_size")
+        return parsed
+
+    @property
+    def patches_per_side(self) -> int:
+        return self.image_size // self.patch_size
+
+    @property
+    def rows_per_tile(self) -> int:
+        return (self.patches_per_side // self.scale_factor) ** 2
