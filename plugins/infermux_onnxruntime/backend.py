@@ -2,11 +2,14 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from infermux.plugin import Backend, Device, Engine, LoadRequest, require_convertible
 from infermux_onnxruntime.distributions import describe_clash
 from infermux_onnxruntime.options import OnnxRuntimeOptions
+
+if TYPE_CHECKING:
+    from infermux.plugin import Graph
 
 
 class OnnxRuntimeBackend(Backend):
@@ -43,3 +46,8 @@ class OnnxRuntimeBackend(Backend):
         from infermux_onnxruntime.engine import OnnxRuntimeEngine
 
         return OnnxRuntimeEngine(request)
+
+    def load_graph(self, request: LoadRequest, path: Path) -> "Graph":
+        from infermux_onnxruntime.graph import OnnxRuntimeGraph
+
+        return OnnxRuntimeGraph(request, path)

@@ -2,10 +2,13 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from infermux.plugin import Backend, Device, Engine, LoadRequest, require_convertible
 from infermux_openvino.options import OpenVINOOptions
+
+if TYPE_CHECKING:
+    from infermux.plugin import Graph
 
 
 class OpenVINOBackend(Backend):
@@ -39,3 +42,11 @@ class OpenVINOBackend(Backend):
         from infermux_openvino.engine import OpenVINOEngine
 
         return OpenVINOEngine(request)
+
+    def load_graph(self, request: LoadRequest, path: Path) -> "Graph":
+        from infermux_openvino.graph import OpenVINOGraph
+
+        return OpenVINOGraph(request, path)
+
+    def runs_graphs(self, device: Device) -> bool:
+        return device.kind != "npu"  # It needs every shape at load.

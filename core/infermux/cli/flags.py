@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
@@ -11,7 +11,12 @@ import typer
 
 from infermux.cli.terminal import utf8_text
 from infermux.contract.settings import EngineSettings, Request, SessionOptions
-from infermux.loading.config import Config, read_config
+from infermux.loading.config import PIPELINE_KEYS, Config, read_config
+
+Command = Callable[..., None]
+Fields = Sequence["attrs.Attribute[Any]"]
+#: What was given, by panel and name.
+Flags = dict[str, dict[str, Any]]
 
 _SHORT = {"model": ["-m"], "backend": ["-b"]}
 _METAVARS = {int: "N", float: "X", Path: "PATH", dict: "JSON"}
@@ -24,35 +29,58 @@ SystemFlag = Annotated[str | None, typer.Option(help="A system message.")]
 StatsFlag = Annotated[bool, typer.Option("--stats", help="Print the speed to standard error.")]
 
 
-def with_settings(command: Callable[..., None]) -> Callable[..., None]:
+def with_settings(command: Command) -> Command:
     """Fill a command's `config` from the engine's flags, and its `request`, if it has one, from the rest."""
-    own = inspect.signature(command).parameters
-    engine = attrs.fields(EngineSettings)
-    session = attrs.fields(SessionOptions) if "request" in own else ()
-    request = [
-        field
-        for field in attrs.fields(Request)
-        if session and field.name not in attrs.fields_dict(SessionOptions)
-    ]
+    panels: dict[str, Fields] = {"Engine": attrs.fields(EngineSettings)}
+    if "request" in inspect.signature(command).parameters:
+        shared = attrs.fields_dict(SessionOptions)
+        panels["Session"] = attrs.fields(SessionOptions)
+        panels["Request"] = [field for field in attrs.fields(Request) if field.name not in shared]
+
+    def fill(file: Path | None, flags: Flags) -> dict[str, Any]:
+        config = read_config(file, flags["Engine"] | {"session": flags.get("Session", {})})
+        if "Request" not in flags:
+            return {"config": config}
+        stops = [utf8_text(stop) for stop in flags["Request"].get("stop", ())]
+        return {"config": config, "request": flags["Request"] | {"stop": stops}}
+
+    return _with_flags(command, panels, fill)
+
+
+def with_pipeline_settings(name: str, options: type | None = None) -> Callable[[Command], Command]:
+    """Fill `config` for the pipeline of that name, and `request` from the fields of the class `options`."""
+    panels: dict[str, Fields] = {
+        "Model": [f for f in attrs.fields(EngineSettings) if f.name in PIPELINE_KEYS]
+    }
+    if options:
+        panels["Request"] = attrs.fields(options)
+
+    def fill(file: Path | None, flags: Flags) -> dict[str, Any]:
+        config = read_config(file, {name: flags["Model"]}).for_pipeline(name)
+        return {"config": config} | ({"request": flags["Request"]} if options else {})
+
+    return lambda command: _with_flags(command, panels, fill)
+
+
+def _with_flags(
+    command: Command, panels: dict[str, Fields], fill: Callable[[Path | None, Flags], dict[str, Any]]
+) -> Command:
+    """Give `command` a flag for each field. `fill` turns those that were given into its own arguments."""
 
     @functools.wraps(command)
     def wrapper(config: Path | None, **given: Any) -> None:
-        def take(fields: Any) -> dict[str, Any]:
-            values = {field.name: given.pop(field.name) for field in fields}
-            return {name: value for name, value in values.items() if value is not None}
+        flags = {
+            panel: {field.name: value for field in fields if (value := given.pop(field.name)) is not None}
+            for panel, fields in panels.items()
+        }
+        command(**fill(config, flags), **given)
 
-        settings = take(engine) | {"session": take(session)}
-        if request:
-            asked = take(request)
-            given["request"] = asked | {"stop": [utf8_text(stop) for stop in asked.get("stop", ())]}
-        command(config=read_config(config, settings), **given)
-
-    parameters = [p for p in own.values() if p.annotation is not Config and p.name != "request"]
+    own = inspect.signature(command).parameters.values()
+    parameters = [p for p in own if p.annotation is not Config and p.name != "request"]
     parameters.append(
         inspect.Parameter("config", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=ConfigFlag)
     )
-    for panel, fields in (("Engine", engine), ("Session", session), ("Request", request)):
-        parameters += [_flag(field, panel) for field in fields]
+    parameters += [_flag(field, panel) for panel, fields in panels.items() for field in fields]
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return wrapper

@@ -2,19 +2,24 @@
 
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 import rich.console
 import rich.filesize
 import rich.progress
 
+from infermux.contract.backend import LoadRequest
 from infermux.contract.errors import InputError
 from infermux.contract.protocols import Engine, Progress
 from infermux.contract.results import Response
 from infermux.loading.config import Config
 from infermux.loading.load import load_engine
+from infermux.loading.pipelines import load_pipeline
 from infermux.loading.registry import Registry
+
+T = TypeVar("T")
 
 
 @contextmanager
@@ -46,6 +51,11 @@ def progress_display() -> Iterator[Progress]:
 def open_engine(config: Config) -> Engine:
     with progress_display() as progress:
         return load_engine(config, Registry.installed(), progress)
+
+
+def open_pipeline(config: Config, create: Callable[[LoadRequest], T]) -> T:
+    with progress_display() as progress:
+        return load_pipeline(config, Registry.installed(), create, progress)
 
 
 def note(text: str) -> None:

@@ -1,20 +1,22 @@
 """What a plugin registers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 import attrs
 
-from infermux.contract.errors import UnsupportedFeatureError
+from infermux.contract.errors import ModelError, UnsupportedFeatureError, reraised_as
 from infermux.contract.files import ModelFiles, Store
+from infermux.contract.graph import CheckedGraph, Graph
 from infermux.contract.protocols import Engine, Progress
 from infermux.contract.results import Message
 from infermux.contract.settings import EngineSettings, Request
 
 #: A plugin works if it states this major version, and this minor one or an earlier one.
 API_VERSION = (1, 0)
+GRAPH_REMEDY = "Use the backend onnxruntime or openvino, on the device cpu."
 
 
 @attrs.frozen(kw_only=True)
@@ -31,7 +33,7 @@ class Device:
 
 @attrs.frozen(kw_only=True)
 class LoadRequest:
-    """All that a backend needs to create an engine."""
+    """All that a backend needs to create an engine, and that a pipeline is made from."""
 
     settings: EngineSettings
     model: ModelFiles
@@ -48,6 +50,18 @@ class LoadRequest:
     session_defaults: Mapping[str, Any] = attrs.Factory(dict)
     reason: str = ""
     skipped: tuple[str, ...] = ()
+    #: The engine of `draft_model`, already loaded. The engine that is made from this request closes it.
+    draft: Engine | None = None
+    #: The backend's `load_graph`; `None` if it runs no graphs on this device.
+    graph_loader: Callable[["LoadRequest", Path], Graph] | None = None
+
+    def load_graph(self, path: Path) -> Graph:
+        """An ONNX file on this backend and device. Inputs are checked and cast, and errors are typed."""
+        where = f"{self.backend} ({self.device.name})"
+        if self.graph_loader is None:
+            raise UnsupportedFeatureError(f"{where} runs no ONNX graphs. {GRAPH_REMEDY}")
+        with reraised_as(ModelError, f"{where} cannot load {path}"):
+            return CheckedGraph(self.graph_loader(self, path), f"The graph {path} on {where}")
 
 
 @attrs.frozen(kw_only=True)
@@ -90,6 +104,14 @@ class Backend(ABC):
     @abstractmethod
     def create_engine(self, request: LoadRequest) -> Engine:
         """Load the model. Refuse any setting that cannot be honoured."""
+
+    def load_graph(self, request: LoadRequest, path: Path) -> Graph:
+        """A stateless ONNX file on the request's device. With it, the backend runs every other pipeline."""
+        raise UnsupportedFeatureError(f"The {self.name} backend runs no ONNX graphs. {GRAPH_REMEDY}")
+
+    def runs_graphs(self, device: Device) -> bool:
+        """Whether `load_graph` works on that device."""
+        return type(self).load_graph is not Backend.load_graph
 
     def why_missing(self, device: str) -> str:
         """The cause and the remedy where `devices()` lacks the one of that name."""

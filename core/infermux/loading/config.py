@@ -3,7 +3,7 @@
 import os
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +11,19 @@ import attrs
 import platformdirs
 
 from infermux.contract.errors import ConfigError
-from infermux.contract.fields import nearest, normal_key, normal_table, parse_fields
+from infermux.contract.fields import nearest, normal_key, normal_table, parse_fields, suggest
 from infermux.contract.settings import EngineSettings, Request, SessionOptions
+from infermux.loading.kinds import KINDS, Kind, with_default_model
 
 FILE_NAME = "infermux.toml"
 _PREFIX = "INFERMUX_"
 _MOST_BYTES = 1 << 20
 _ENGINE_KEYS = attrs.fields_dict(EngineSettings)
 _SESSION_KEYS = attrs.fields_dict(SessionOptions)
-_TABLES = ("session", "backends", "targets")
+_TABLES = ("session", "backends", "targets", *KINDS)
+_INHERITED_KEYS = ("backend", "device", "allow_emulation", "threads", "cache_dir")
+#: The settings of a transcriber, a speaker or a painter.
+PIPELINE_KEYS = ("model", "revision", "variant", "weights", *_INHERITED_KEYS)
 _DEVICE = re.compile(r"[a-z][a-z0-9_-]*(:[0-9]+)?")
 
 
@@ -33,6 +37,8 @@ class Layer:
     #: Unchecked: only a backend knows its own options.
     backends: Mapping[str, Mapping[str, Any]]
     targets: tuple[Mapping[str, Any], ...]
+    #: The tables `[transcriber]`, `[speaker]` and `[painter]`.
+    pipelines: Mapping[str, "Layer"]
     #: The config file's folder, from which its paths count.
     folder: Path | None
     #: False for a file that was merely found in the working folder.
@@ -44,6 +50,22 @@ class Config:
     #: Weakest first.
     layers: tuple[Layer, ...]
     file: Path | None
+    #: `None` for a chat model.
+    kind: Kind | None = None
+
+    def for_pipeline(self, name: str) -> "Config":
+        """In each source, the table of that name over the few settings that it inherits."""
+
+        def inherited(table: Mapping[str, Any]) -> dict[str, Any]:
+            return {key: value for key, value in table.items() if key in _INHERITED_KEYS}
+
+        layers = []
+        for layer in self.layers:
+            targets = tuple(map(inherited, layer.targets))
+            layers.append(attrs.evolve(layer, engine=inherited(layer.engine), session={}, targets=targets))
+            if name in layer.pipelines:
+                layers.append(attrs.evolve(layer.pipelines[name], trusted=layer.trusted))
+        return Config(layers=tuple(layers), file=self.file, kind=KINDS[name])
 
     @property
     def session(self) -> dict[str, Any]:
@@ -67,7 +89,8 @@ class Config:
     def _merged(self, target: Mapping[str, Any], rank: int) -> EngineSettings:
         tables = [layer.engine for layer in self.layers]
         tables.insert(rank, target)
-        return EngineSettings(**{key: value for table in tables for key, value in table.items()})
+        merged = {key: value for table in tables for key, value in table.items()}
+        return with_default_model(self.kind, merged) if self.kind else EngineSettings(**merged)
 
 
 def read_config(file: str | os.PathLike[str] | None, arguments: Mapping[str, Any]) -> Config:
@@ -135,6 +158,11 @@ def _variables() -> dict[str, Any]:
 
 def _layer(given: Mapping[str, Any], source: str, folder: Path | None = None) -> Layer:
     table = normal_table(given, source)
+    pipelines = {
+        name: _pipeline_layer(table.pop(name), f"{source}, [{name}]", folder)
+        for name in KINDS
+        if name in table
+    }
     session = normal_table(table.pop("session", {}), f"{source}, [session]")
     backends = normal_table(table.pop("backends", {}), f"{source}, [backends]")
     targets = table.pop("targets", [])
@@ -145,11 +173,24 @@ def _layer(given: Mapping[str, Any], source: str, folder: Path | None = None) ->
     return Layer(
         source=source,
         folder=folder,
+        pipelines=pipelines,
         engine=_engine_table(table, source, folder),
         session=parse_fields(SessionOptions, session, f"{source}, [session]"),
         backends={name: normal_table(t, f"{source}, [backends.{name}]") for name, t in backends.items()},
         targets=tuple(_engine_table(t, f"{source}, target {n}", folder) for n, t in enumerate(targets, 1)),
     )
+
+
+def _pipeline_layer(given: object, source: str, folder: Path | None) -> Layer:
+    def refuse_others(keys: Iterable[str], allowed: tuple[str, ...]) -> None:
+        if unknown := [key for key in keys if key not in allowed]:
+            raise ConfigError(f"{source}: '{unknown[0]}' is no setting here. {suggest(unknown[0], allowed)}")
+
+    table = normal_table(given, source)
+    refuse_others(table, (*PIPELINE_KEYS, "backends", "targets"))
+    layer = _layer(table, source, folder)
+    refuse_others((key for target in layer.targets for key in target), PIPELINE_KEYS)
+    return layer
 
 
 def _engine_table(given: object, source: str, folder: Path | None) -> dict[str, Any]:

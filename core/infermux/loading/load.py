@@ -13,6 +13,7 @@ from infermux.contract.fields import normal_key, parse, parse_fields
 from infermux.contract.protocols import Engine, Progress
 from infermux.loading import machine
 from infermux.loading.config import Config, read_config
+from infermux.loading.kinds import Kind, require_kind
 from infermux.loading.registry import Registry
 from infermux.loading.selection import Selection, first_that_runs
 from infermux.models.layout import CHECKPOINT, side_files, weight_files
@@ -38,7 +39,7 @@ def load(
 
 
 def load_engine(config: Config, registry: Registry, on_progress: Progress | None = None) -> Engine:
-    return _with_request(
+    return with_request(
         config, registry, on_progress, lambda backend, request: backend.create_engine(request)
     )
 
@@ -51,7 +52,7 @@ def convert(config: Config, registry: Registry, on_progress: Progress | None = N
             raise ModelError(f"{request.model.name} is already in the {request.model.format} format.")
         return backend.convert(request)
 
-    return _with_request(config, registry, on_progress, run)
+    return with_request(config, registry, on_progress, run)
 
 
 def backend_options(config: Config, registry: Registry) -> dict[str, Any]:
@@ -80,7 +81,7 @@ class _CallbackFailed(BaseException):
     """Carries the exception of a user's callback past the handlers that name a runtime's."""
 
 
-def _with_request(
+def with_request(
     config: Config, registry: Registry, on_progress: Progress | None, use: Callable[[Backend, LoadRequest], T]
 ) -> T:
     options = backend_options(config, registry)
@@ -98,7 +99,7 @@ def _with_request(
             checked: Any = parse(
                 backend.options, options[normal_key(backend.name)], f"[backends.{backend.name}]"
             )
-            _fetch(selection, progress)
+            _fetch(selection, config.kind, progress)
             request = LoadRequest(
                 settings=settings,
                 model=selection.source.describe(selection.model),
@@ -112,6 +113,7 @@ def _with_request(
                 session_defaults=config.session,
                 reason=selection.reason,
                 skipped=selection.skipped,
+                graph_loader=backend.load_graph if backend.runs_graphs(selection.device) else None,
             )
             return use(backend, request)
 
@@ -122,9 +124,13 @@ def _with_request(
     raise error
 
 
-def _fetch(selection: Selection, progress: Progress) -> None:
+def _fetch(selection: Selection, kind: Kind | None, progress: Progress) -> None:
     source, model, backend = selection.source, selection.model, selection.backend
+    require_kind(kind, source, model, progress)
     source.fetch(side_files(model, source.files), progress)
+    if kind:
+        source.fetch(weight_files(model, source.files), progress)
+        return
     if model.format == CHECKPOINT:
         files = source.describe(model)
         if files.find("config.json") is None:

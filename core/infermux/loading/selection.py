@@ -5,13 +5,19 @@ from typing import TypeVar
 
 import attrs
 
-from infermux.contract.backend import Backend, Device
-from infermux.contract.errors import BackendUnavailableError, DeviceUnavailableError, ModelError
+from infermux.contract.backend import GRAPH_REMEDY, Backend, Device
+from infermux.contract.errors import (
+    BackendUnavailableError,
+    DeviceUnavailableError,
+    ModelError,
+    UnsupportedFeatureError,
+)
 from infermux.contract.fields import normal_key, suggest
 from infermux.contract.settings import EngineSettings
 from infermux.loading.config import Config
+from infermux.loading.kinds import Kind, require_kind
 from infermux.loading.registry import Registry, State
-from infermux.models.layout import Found, choose_model
+from infermux.models.layout import DIFFUSION, PIPER, Found, choose_model
 from infermux.models.sources import Source, open_source
 
 T = TypeVar("T")
@@ -32,24 +38,28 @@ class Selection:
 def first_that_runs(config: Config, registry: Registry, use: Callable[[Selection], T]) -> T:
     """`use` the first of the config's targets that this machine can run, or else its plain settings."""
     if not (targets := config.targets):
-        return use(_select(config.settings, registry, ()))
+        return use(_select(config.settings, config.kind, registry, ()))
     for number, target in enumerate(targets, 1):
         registry.refuse_misspelling(
             normal_key(target.backend), f"{config.file or 'arguments'}, target {number}"
         )
     skipped: list[str] = []
     kinds = set()
+    # A target that suits the chat model may be unable to run another pipeline.
+    reasons_to_skip = (*_UNAVAILABLE, UnsupportedFeatureError) if config.kind else _UNAVAILABLE
     for number, target in enumerate(targets, 1):
         try:
-            return use(_select(target, registry, tuple(skipped)))
-        except _UNAVAILABLE as error:
+            return use(_select(target, config.kind, registry, tuple(skipped)))
+        except reasons_to_skip as error:
             skipped.append(f"target {number} ({target.backend} on {target.device}): {error}")
             kinds.add(type(error))
     kind = DeviceUnavailableError if DeviceUnavailableError in kinds else BackendUnavailableError
     raise kind("\n  ".join(["No target can run on this machine.", *skipped]))
 
 
-def _select(settings: EngineSettings, registry: Registry, skipped: tuple[str, ...]) -> Selection:
+def _select(
+    settings: EngineSettings, kind: Kind | None, registry: Registry, skipped: tuple[str, ...]
+) -> Selection:
     is_auto = settings.backend == "auto"
     source = None
     passed_over: list[Exception] = []
@@ -60,9 +70,13 @@ def _select(settings: EngineSettings, registry: Registry, skipped: tuple[str, ..
             passed_over.append(error)
             continue
         backend = registry.backends[name]
+        if kind and not backend.runs_graphs(device):
+            refusal = f"{backend.name} ({device.name}) runs no ONNX graphs, so no {kind.name}. {GRAPH_REMEDY}"
+            passed_over.append(UnsupportedFeatureError(refusal))
+            continue
         source = source or open_source(settings, {f for b in registry.backends.values() for f in b.formats})
         models = source.models()
-        if model := choose_model(models, backend.formats, source.name):
+        if model := choose_model(models, [kind.format] if kind else backend.formats, source.name):
             reason = f"auto: the first ready backend for {model.format} models on {device.name}."
             return Selection(
                 settings=settings,
@@ -73,6 +87,8 @@ def _select(settings: EngineSettings, registry: Registry, skipped: tuple[str, ..
                 reason=" ".join([reason, *map(str, passed_over)]) if is_auto else "It was asked for by name.",
                 skipped=skipped,
             )
+        if kind or models[0].format in (PIPER, DIFFUSION):
+            require_kind(kind, source, models[0], lambda *_: None)
         passed_over.append(_wrong_format(backend, source, models, registry))
     raise _summary(passed_over, settings) if is_auto else passed_over[0]
 

@@ -10,7 +10,15 @@ from infermux.contract.files import SIDE_FILES
 
 CHECKPOINT = "safetensors"
 _INDEX = "model.safetensors.index.json"
-KNOWN_FORMATS = (CHECKPOINT, "onnx", "openvino", "mlc")
+PIPER, DIFFUSION = "piper", "diffusion"
+KNOWN_FORMATS = (CHECKPOINT, "onnx", "openvino", "mlc", PIPER, DIFFUSION)
+
+#: A diffusion model's main file, and its subfolders.
+PIPELINE_INDEX = "model_index.json"
+DENOISERS = ("unet", "transformer")
+_TEXT_PARTS = [f"{part}{n}" for part in ("tokenizer", "text_encoder") for n in ("", "_2", "_3")]
+_DIFFUSION_PARTS = ("scheduler", *_TEXT_PARTS, "vae_encoder", "vae_decoder", *DENOISERS)
+_PART_FILES = ("*.json", "merges.txt", "model.onnx*", "*.pb")
 
 
 @attrs.frozen(order=True)
@@ -26,7 +34,8 @@ def find_models(
     wanted = PurePosixPath(variant or ".")
     models = []
     for path in map(PurePosixPath, files):
-        if path.is_relative_to(wanted) and (name := _format_of(path, files, more_formats)):
+        is_named = path.is_relative_to(wanted) or path.name == f"{variant}.onnx"
+        if is_named and (name := _format_of(path, files, more_formats)):
             models.append(Found(path, name))
     return sorted([model for model in models if model.main.parent == wanted] or models)
 
@@ -57,19 +66,40 @@ def side_files(model: Found, files: Collection[str]) -> list[str]:
 
 
 def weight_files(model: Found, files: Collection[str]) -> list[str]:
-    """The files that hold the weights, with the main file last."""
+    """The files that hold the weights, with the one that `is_complete` looks for last."""
     main = model.main
+    if model.format == DIFFUSION:
+        return [str(main), *_diffusion_files(main.parent, files)]
     siblings = sorted(path for path in map(PurePosixPath, files) if path.parent == main.parent)
     parts: list[PurePosixPath] = []
     if main.name == _INDEX:
         parts = [path for path in siblings if path.match("model*.safetensors")]
     elif model.format == "openvino":
         parts = [main.with_suffix(".bin")]
-    elif model.format == "onnx":
+    elif model.format in ("onnx", PIPER):
         # External data is usually named after its graph: model.onnx.data, model.onnx_data_1.
         parts = [path for path in siblings if path != main and path.name.startswith(main.name)]
         parts += [path for path in siblings if path.suffix == ".data" and ".onnx" not in path.name]
     return [str(path) for path in (*parts, main)]
+
+
+def is_complete(model: Found, files: Collection[str]) -> bool:
+    """Whether `files`, which were downloaded in order, hold all of `model`."""
+    if model.format == DIFFUSION:
+        return any(str(model.main.parent / name / "model.onnx") in files for name in DENOISERS)
+    if model.format == PIPER or model.format not in KNOWN_FORMATS:
+        return True
+    return any(name.endswith("tokenizer.json") for name in side_files(model, files))
+
+
+def _diffusion_files(folder: PurePosixPath, files: Collection[str]) -> list[str]:
+    paths = sorted(map(PurePosixPath, files), key=lambda path: (path.suffix == ".onnx", path))
+    return [
+        str(path)
+        for part in _DIFFUSION_PARTS
+        for path in paths
+        if path.parent == folder / part and any(map(path.match, _PART_FILES))
+    ]
 
 
 def _format_of(path: PurePosixPath, files: Collection[str], more_formats: Collection[str]) -> str | None:
@@ -80,7 +110,9 @@ def _format_of(path: PurePosixPath, files: Collection[str], more_formats: Collec
     if path.name == "mlc-chat-config.json":
         return "mlc"
     if path.suffix == ".onnx":
-        return "onnx"
+        return PIPER if f"{path}.json" in files else "onnx"
+    if path.name == PIPELINE_INDEX:
+        return DIFFUSION
     if path.suffix == ".xml" and str(path.with_suffix(".bin")) in files and "tokenizer" not in path.name:
         return "openvino"
     extension = path.suffix.removeprefix(".")

@@ -12,7 +12,7 @@ from infermux.contract.files import ModelFiles
 from infermux.contract.protocols import Progress
 from infermux.contract.settings import EngineSettings
 from infermux.models import hub
-from infermux.models.layout import KNOWN_FORMATS, Found, find_models, side_files, weight_files
+from infermux.models.layout import Found, find_models, is_complete, side_files, weight_files
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _DEEPEST_SUBFOLDER = 4
@@ -39,7 +39,7 @@ class Source(ABC):
             raise ModelError(f"{self.name} has no model at variant '{self._variant}'. It holds: {choices}")
         raise ModelError(
             f"{self.name} holds no model that an installed backend knows: no model.safetensors, "
-            "ONNX graph, OpenVINO .xml with its .bin, or mlc-chat-config.json."
+            "ONNX graph, OpenVINO .xml with its .bin, mlc-chat-config.json or model_index.json."
         )
 
     def describe(self, model: Found) -> ModelFiles:
@@ -113,15 +113,11 @@ class HubSource(Source):
         return f"{self.name}@{self.revision}/{model.main}"
 
     def _snapshot_is_enough(self) -> bool:
-        """Whether the network can stay untouched. Main files are downloaded last, so they mark the end."""
+        """Whether the network can stay untouched."""
         models = find_models(self.files, self._variant, self._formats)
         # Unless named, a cached subfolder may be one of several that the repository holds.
         named = [model for model in models if self._variant or len(model.main.parts) == 1]
-        return any(
-            model.format not in KNOWN_FORMATS
-            or any(name.endswith("tokenizer.json") for name in side_files(model, self.files))
-            for model in named
-        )
+        return any(is_complete(model, self.files) for model in named)
 
 
 def open_source(settings: EngineSettings, formats: Collection[str]) -> Source:

@@ -1,0 +1,82 @@
+"""The kinds of model that are not chat models, and how each is recognised."""
+
+import os
+import re
+
+import attrs
+
+from infermux.contract.errors import ConfigError, ModelError
+from infermux.contract.files import read_json
+from infermux.contract.protocols import Progress
+from infermux.contract.settings import EngineSettings
+from infermux.models.layout import CHECKPOINT, DIFFUSION, PIPER, Found, side_files
+from infermux.models.sources import Source
+
+_VOICES = "rhasspy/piper-voices"
+_DEFAULT_VOICE = "en_US-ljspeech-medium"
+_VOICE_NAME = re.compile(r"[a-z]{2,3}_[A-Z]{2}-\w+-(x_low|low|medium|high)")
+
+
+@attrs.frozen(kw_only=True)
+class Kind:
+    #: Its table in a config file. The loader is `load_` and this.
+    name: str
+    command: str
+    format: str
+    description: str
+    default_model: str | None = None
+
+
+TRANSCRIBER = Kind(
+    name="transcriber",
+    command="transcribe",
+    format=CHECKPOINT,
+    description="a Whisper checkpoint (model.safetensors with its config.json)",
+    default_model="openai/whisper-base",
+)
+SPEAKER = Kind(
+    name="speaker",
+    command="speak",
+    format=PIPER,
+    description="a Piper voice (NAME.onnx with NAME.onnx.json beside it)",
+    default_model=_VOICES,
+)
+PAINTER = Kind(
+    name="painter",
+    command="paint",
+    format=DIFFUSION,
+    description="a diffusion model (a folder with model_index.json, from `optimum-cli export onnx`)",
+)
+KINDS = {kind.name: kind for kind in (TRANSCRIBER, SPEAKER, PAINTER)}
+
+
+def with_default_model(kind: Kind, table: dict[str, object]) -> EngineSettings:
+    """The settings in `table`, where a Piper voice's name stands for that voice on the hub."""
+    model = table.get("model", kind.default_model)
+    if not isinstance(model, str):
+        raise ConfigError(f"There is no default {kind.name}. Set model to {kind.description}.")
+    if kind is SPEAKER and model == _VOICES:
+        table = {"variant": _DEFAULT_VOICE} | table
+    elif kind is SPEAKER and _VOICE_NAME.fullmatch(model) and not os.path.exists(model):  # noqa: PTH110
+        model, table = _VOICES, {"variant": model} | table
+    return EngineSettings(**table | {"model": model})  # type: ignore[arg-type]
+
+
+def require_kind(wanted: Kind | None, source: Source, model: Found, progress: Progress) -> None:
+    """Refuse a model that another loader takes. `None` is a chat model. Only config.json is downloaded."""
+    actual = next((kind for kind in (SPEAKER, PAINTER) if kind.format == model.format), None)
+    if actual is None:
+        configs = [
+            name for name in side_files(model, source.files) if name.rpartition("/")[2] == "config.json"
+        ]
+        source.fetch(configs, progress)
+        if configs and read_json(source.root / configs[0]).get("model_type") == "whisper":
+            actual = TRANSCRIBER
+    if actual is not None and actual is not wanted:
+        raise ModelError(
+            f"{source.name} is {actual.description.partition(' (')[0]}. "
+            f"Use infermux.load_{actual.name}, or `infermux {actual.command}`."
+        )
+    if wanted is not None and (actual is None or model.format != wanted.format):
+        remedy = "Name the original." if actual else "For a chat model use infermux.load, or `infermux run`."
+        raise ModelError(f"{source.name} is not {wanted.description}. {remedy}")

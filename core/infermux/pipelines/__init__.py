@@ -1,0 +1,1 @@
+"""Transcription, speech and images: NumPy loops over `Graph`, written once for every backend."""
