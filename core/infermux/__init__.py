@@ -17,11 +17,21 @@ from infermux.contract.errors import (
     ModelAccessError,
     ModelError,
     SessionBusyError,
+    SessionFileError,
     UnsupportedFeatureError,
 )
 from infermux.contract.metrics import GenerationMetrics, MeanStd, PerfMetrics, RawMetrics, SummaryStats
 from infermux.contract.protocols import Engine, Session, Streamer, Tokenizer
-from infermux.contract.results import Candidate, Chunk, EngineInfo, Feature, Message, Response, TokenLogprob
+from infermux.contract.results import (
+    Candidate,
+    Chunk,
+    EngineInfo,
+    Feature,
+    Message,
+    Response,
+    TokenLogprob,
+    ToolCall,
+)
 from infermux.loading.load import load
 from infermux.text.streamer import TextStreamer
 
@@ -51,11 +61,13 @@ __all__ = [
     "Response",
     "Session",
     "SessionBusyError",
+    "SessionFileError",
     "Streamer",
     "SummaryStats",
     "TextStreamer",
     "TokenLogprob",
     "Tokenizer",
+    "ToolCall",
     "UnsupportedFeatureError",
     "load",
 ]

@@ -16,6 +16,7 @@ from infermux.contract.errors import (
     ModelAccessError,
     ModelError,
     SessionBusyError,
+    SessionFileError,
     UnsupportedFeatureError,
 )
 from infermux.contract.fields import setting
@@ -32,7 +33,16 @@ from infermux.contract.operations import (
     require_handled,
 )
 from infermux.contract.protocols import Engine, Floats, Session, Tokenizer
-from infermux.contract.results import Candidate, Chunk, EngineInfo, Feature, Message, Response, TokenLogprob
+from infermux.contract.results import (
+    Candidate,
+    Chunk,
+    EngineInfo,
+    Feature,
+    Message,
+    Response,
+    TokenLogprob,
+    ToolCall,
+)
 from infermux.contract.settings import EngineSettings
 from infermux.engine.decoder_engine import DecoderEngine
 from infermux.engine.engine import BaseEngine, Runtime
@@ -94,11 +104,13 @@ __all__ = [
     "Runtime",
     "Session",
     "SessionBusyError",
+    "SessionFileError",
     "Step",
     "Store",
     "TextAssets",
     "TokenLogprob",
     "Tokenizer",
+    "ToolCall",
     "UnsupportedFeatureError",
     "convert_checkpoint",
     "hookimpl",

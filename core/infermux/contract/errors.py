@@ -16,6 +16,10 @@ class InputError(InfermuxError, ValueError):
     """A session cannot take this text, token, message or position. It is unchanged."""
 
 
+class SessionFileError(InfermuxError):
+    """A session cannot be saved to that file, or restored from it."""
+
+
 class BackendUnavailableError(InfermuxError):
     """The backend is unknown, broken or lacks its runtime."""
 

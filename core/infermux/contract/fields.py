@@ -75,7 +75,7 @@ def parse_fields(cls: type, table: object, source: str) -> dict[str, Any]:
         try:
             parsed[key] = _converter.structure(value, _without_none(fields[key].type))
             _check_bounds(parsed[key], **fields[key].metadata.get("bounds", {}))
-        except (TypeError, ValueError, OverflowError) as error:
+        except (TypeError, ValueError, OverflowError, RecursionError) as error:
             raise ConfigError(f"{source}: {key} = {value!r:.80} is not valid: {error}.") from None
     return parsed
 
@@ -167,7 +167,7 @@ def _table(value: object, annotation: Any) -> dict[Any, Any]:
 
 
 def _several(value: Any, annotation: Any) -> tuple[Any, ...]:
-    items = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    items = value if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else [value]
     return tuple(_converter.structure(item, get_args(annotation)[0]) for item in items)
 
 

@@ -1,13 +1,14 @@
 """The records that applications get back."""
 
 import enum
-from typing import Literal
+from typing import Any, Literal
 
 import attrs
 
 from infermux.contract.metrics import PerfMetrics
+from infermux.contract.vision import Picture
 
-FinishReason = Literal["stop", "length", "cancelled"]
+FinishReason = Literal["stop", "length", "cancelled", "tool_calls"]
 
 
 class Feature(enum.StrEnum):
@@ -44,11 +45,25 @@ class EngineInfo:
 
 
 @attrs.frozen(kw_only=True)
+class ToolCall:
+    """The model's request to run a function. Answer it with a `tool` message that has this `id`."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+
+@attrs.frozen(kw_only=True)
 class Message:
     """One turn of a chat."""
 
     role: str
-    content: str
+    #: Text, or its parts where the message has images.
+    content: str | tuple[str | Picture, ...]
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = attrs.Factory(list)
+    #: In a tool's result, the call that it answers.
+    tool_call_id: str | None = None
 
 
 @attrs.frozen(kw_only=True)
@@ -65,11 +80,14 @@ class TokenLogprob:
 class Candidate:
     """One of a request's `num_responses` replies."""
 
+    #: The answer alone, without reasoning or tool calls.
     text: str
     #: All that was sampled: the end token, or the tokens of a stop string, too.
     token_ids: list[int] | None
     finish_reason: FinishReason
     logprobs: list[TokenLogprob] | None = None
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = attrs.Factory(list)
 
 
 @attrs.frozen(kw_only=True)
@@ -86,8 +104,11 @@ class Chunk:
     """A piece of a streamed reply."""
 
     text: str
-    #: The tokens of `text`, as the history holds them.
+    #: The tokens of `reasoning`, `text` and any markup, as the history holds them.
     token_ids: list[int] | None
+    reasoning: str = ""
+    #: Whole calls, on a candidate's last chunk.
+    tool_calls: list[ToolCall] = attrs.Factory(list)
     #: Which candidate this belongs to.
     index: int = 0
     #: Set on each candidate's last chunk.

@@ -35,10 +35,18 @@ class EngineSettings:
     kv_cache_bytes: int | None = setting(
         None, "A bound on all sessions' KV caches. Default: a quarter of the memory.", minimum=1
     )
+    prefix_cache_bytes: int | None = setting(
+        None, "How much of that closed sessions leave for reuse; 0 shares nothing.", minimum=0
+    )
     sequence_batch_size: int = setting(0, "Tokens per prefill step; 0 chooses.", minimum=0)
     num_decode_steps_per_sync: int = setting(1, "Decode steps between hand-overs to the caller.", minimum=1)
     max_top_k: int | None = setting(None, "Refuse a larger top_k, and use this one by default.", minimum=1)
     supported_lora_ranks: tuple[int, ...] = setting((), "An adapter rank that sessions may bring.")
+    num_draft_tokens: int = setting(0, "The most tokens to guess ahead; 0 is off.", minimum=0, maximum=32)
+    draft_model: str | None = setting(
+        None, "A smaller model that guesses. Default: the session's own tokens."
+    )
+    draft_backend: str | None = setting(None, "The draft model's backend. Default: the main model's.")
 
 
 @attrs.frozen(kw_only=True)
@@ -64,6 +72,8 @@ class SamplingOptions:
 class SessionOptions(SamplingOptions):
     """What `create_session` and `clone` take."""
 
+    lora_path: Path | None = setting(None, "A folder with a PEFT adapter.")
+    tools: tuple[dict[str, Any], ...] | None = setting(None, "A function that the model may call.")
     chat_template: str | None = setting(None, "Jinja text that replaces the model's chat template.")
     template_kwargs: dict[str, Any] | None = setting(None, "More variables for the chat template.")
     on_overflow: Literal["error", "drop_oldest"] | None = setting(
@@ -82,3 +92,8 @@ class Request(SamplingOptions):
     logprobs: int | None = setting(
         None, "Report each token's log-probability, and this many alternatives.", minimum=0, maximum=1024
     )
+    json_schema: dict[str, Any] | None = setting(None, "The answer is JSON that fits this schema.")
+    regex: str | None = setting(None, "The whole answer matches this regular expression.")
+    grammar: str | None = setting(None, "The answer follows this grammar, in Lark or GBNF.")
+    tools: tuple[dict[str, Any], ...] | None = setting(None, "Replaces the session's tools for this reply.")
+    tool_choice: str | None = setting(None, "auto, none, required, or the name of the tool to call.")

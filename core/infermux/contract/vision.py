@@ -7,8 +7,6 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from infermux.contract.protocols import Floats
-
 
 @attrs.frozen(kw_only=True)
 class Picture:
@@ -30,7 +28,7 @@ class Vision(Protocol):
     def text_for(self, picture: Picture) -> str:
         """The text, with control tokens, that replaces `marker`. It is quick, and runs on any thread."""
 
-    def embed(self, picture: Picture) -> Iterator[Floats]:
+    def embed(self, picture: Picture) -> Iterator[NDArray[np.float32]]:
         """The picture's rows, a few at a time so that a cancel need not wait. It runs on the worker."""
 
     def close(self) -> None: ...
