@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from infermux.plugin import Device
 from infermux_openvino.devices import find_devices
-from infermux_openvino.runtime import ov
+from infermux_openvino.runtime import ov, shared_core
 
 
 class BlockMemory(Protocol):
@@ -15,10 +15,10 @@ class BlockMemory(Protocol):
         """Copy `count` blocks."""
 
 
-def block_memory(core: ov.Core, device: Device) -> BlockMemory:
+def block_memory(device: Device) -> BlockMemory:
     if device.kind == "cpu":
         return HostMemory()
-    return RemoteMemory(core.get_default_context(find_devices()[device]))
+    return RemoteMemory(shared_core().get_default_context(find_devices()[device]))
 
 
 class HostMemory:

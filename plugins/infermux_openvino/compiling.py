@@ -47,8 +47,8 @@ def _compile_once(
 ) -> ov.CompiledModel:
     """Compiling for a GPU or an NPU is slow, so OpenVINO's own cache gets an entry in the store."""
     results = []
-    # The NPU's pipeline gives some work to the CPU, and all of it when emulated.
-    core.set_property("CPU", _cpu_threads(request.threads) | {"INFERENCE_PRECISION_HINT": ov.Type.f32})
+    if request.device.kind == "npu":  # Its pipeline gives some work to the CPU, and all of it when emulated.
+        core.set_property("CPU", _cpu_threads(request.threads) | {"INFERENCE_PRECISION_HINT": ov.Type.f32})
     can_limit = _COMPILER_THREADS in core.get_property(device, "SUPPORTED_PROPERTIES")
     threads = {_COMPILER_THREADS: request.threads} if can_limit else {}
 

@@ -11,7 +11,7 @@ from infermux_openvino.runtime import ov
 
 MODEL_FILE = "openvino_model.xml"
 # Raise this whenever `operations` would build another graph.
-_GRAPH_VERSION = "1"
+_GRAPH_VERSION = "2"
 
 
 def convert(request: LoadRequest) -> Path:

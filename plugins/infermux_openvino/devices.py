@@ -3,7 +3,7 @@
 import functools
 
 from infermux.plugin import Device
-from infermux_openvino.runtime import ov
+from infermux_openvino.runtime import shared_core
 
 _EMULATED_NPU = Device(
     name="npu", kind="npu", description="the NPU's pipeline, since OpenVINO finds no NPU", emulated=True
@@ -17,7 +17,7 @@ _REMEDIES = {
 @functools.cache
 def find_devices() -> dict[Device, str]:
     """Each device, with OpenVINO's name for it."""
-    core = ov.Core()
+    core = shared_core()
     devices = {}
     for kind in ("cpu", "gpu", "npu"):
         try:

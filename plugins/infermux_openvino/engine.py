@@ -15,14 +15,15 @@ from infermux.plugin import (
 from infermux_openvino.blocks import block_memory
 from infermux_openvino.compiling import compile_model
 from infermux_openvino.convert import MODEL_FILE, convert
+from infermux_openvino.inputs import foreign_inputs
 from infermux_openvino.npu import NpuDecoder
 from infermux_openvino.paged import PagedDecoder, page_model
 from infermux_openvino.precision import require_precision, weights_of
-from infermux_openvino.rows import ROWS, add_rows_input
-from infermux_openvino.runtime import ov
+from infermux_openvino.rows import add_rows_input
+from infermux_openvino.runtime import ov, shared_core
 from infermux_openvino.stateful import StatefulDecoder
 
-_INPUTS = {"input_ids", "attention_mask", "position_ids", "beam_idx", ROWS}
+_INPUTS = {"input_ids", "attention_mask", "position_ids", "beam_idx"}
 
 
 class OpenVINOEngine(DecoderEngine):
@@ -35,8 +36,9 @@ class OpenVINOEngine(DecoderEngine):
 def _open_decoder(path: Path, request: LoadRequest, window: int | None) -> Decoder[Any]:
     model = _read_decoder(path)
     weights = weights_of(model)
-    require_weights(request, weights)
-    require_precision(request, weights)
+    if request.model.format == "openvino":  # A checkpoint was checked before it was converted.
+        require_weights(request, weights)
+        require_precision(request, weights)
     if request.device.kind == "npu":
         return NpuDecoder(model, weights, request, window)
     if request.options.attention != "stateful":
@@ -49,12 +51,12 @@ def _open_decoder(path: Path, request: LoadRequest, window: int | None) -> Decod
                 ) from error
             model = _read_decoder(path)
     add_rows_input(model)
-    return StatefulDecoder(compile_model(ov.Core(), model, weights, request), model, weights)
+    return StatefulDecoder(compile_model(shared_core(), model, weights, request), model, weights)
 
 
 def _read_decoder(path: Path) -> ov.Model:
-    model = ov.Core().read_model(path)
-    inputs = {port.get_any_name() for port in model.inputs}
+    model = shared_core().read_model(path)
+    inputs = foreign_inputs(model)
     has_logits = any("logits" in port.get_names() for port in model.outputs)
     if not (model.get_variables() and has_logits and {"input_ids"} <= inputs <= _INPUTS):
         raise ModelError(
@@ -67,9 +69,8 @@ def _read_decoder(path: Path) -> ov.Model:
 def _paged_decoder(model: ov.Model, weights: str, request: LoadRequest) -> PagedDecoder:
     page_model(model)
     add_rows_input(model)
-    core = ov.Core()  # A GPU's tensors must come from the core that compiled the model.
-    compiled = compile_model(core, model, weights, request)
-    decoder = PagedDecoder(compiled, weights, block_memory(core, request.device))
+    compiled = compile_model(shared_core(), model, weights, request)
+    decoder = PagedDecoder(compiled, weights, block_memory(request.device))
     # Some devices and head sizes have no paged kernel, which shows only when it first runs.
     cache = decoder.new_cache(CacheSpec(max_tokens=1))
     decoder.forward([Step(cache=cache, tokens=[0], logit_rows=1)])

@@ -1,12 +1,14 @@
 """One call into a compiled decoder."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
-from infermux.plugin import Floats
-from infermux_openvino.rows import ROWS
+from infermux.plugin import Floats, Step
+from infermux_openvino.adapters import AdapterStack
+from infermux_openvino.inputs import ROWS, input_features, own_feeds
 from infermux_openvino.runtime import ov
 
 
@@ -14,18 +16,41 @@ class Ports:
     """A compiled model's inputs by name. They are looked up once, since a search is slow."""
 
     def __init__(self, compiled: ov.CompiledModel) -> None:
+        self.compiled = compiled
         self.inputs = {name: port for port in compiled.inputs for name in port.get_names()}
-        self._dtypes = {name: port.get_element_type().to_dtype() for name, port in self.inputs.items()}
-        self._logits = compiled.output("logits")
-        self.vocab_size: int = self._logits.get_partial_shape()[-1].get_length()
+        self.logits = compiled.output("logits")
+        self.vocab_size: int = self.logits.get_partial_shape()[-1].get_length()
+        self.features = input_features(self.inputs)
 
-    def infer(self, request: ov.InferRequest, feeds: Mapping[str, ArrayLike], rows: list[int]) -> Floats:
-        """The logits of the tokens at `rows`. Feeds that the model does not take are left out."""
-        for name, values in {**feeds, ROWS: rows or [0]}.items():
-            if name in self.inputs:
-                request.set_tensor(self.inputs[name], ov.Tensor(np.asarray(values, self._dtypes[name])))
+
+class Runner:
+    """A request, with input buffers that it keeps for as long as their shapes stay the same."""
+
+    def __init__(self, ports: Ports) -> None:
+        self.request = ports.compiled.create_infer_request()
+        self._ports = ports
+        self._adapters = AdapterStack(self.request, ports.inputs)
+        self._buffers: dict[str, NDArray[Any]] = {}
+
+    def run(self, steps: Sequence[Step[Any]], feeds: Mapping[str, ArrayLike]) -> Floats:
+        """The wanted rows of all the steps, and maybe one more. Feeds that the model lacks are left out."""
+        ports = self._ports
+        own = own_feeds(steps, ports.inputs) | self._adapters.feeds(steps)
+        rows = own[ROWS] = own[ROWS] or [0]
+        for name, values in {**feeds, **own}.items():
+            if name in ports.inputs:
+                self._feed(name, np.asarray(values))
         # `infer` would copy every output, and run on this thread, outside OpenVINO's own arena.
-        request.start_async()
-        request.wait()
-        logits: Floats = request.get_tensor(self._logits).data.reshape(-1, self.vocab_size)
-        return logits if ROWS in self.inputs else logits[rows]
+        self.request.start_async()
+        self.request.wait()
+        logits: Floats = self.request.get_tensor(ports.logits).data.reshape(-1, ports.vocab_size)
+        return logits if ROWS in ports.inputs else logits[-len(rows) :] if len(steps) == 1 else logits[rows]
+
+    def _feed(self, name: str, values: NDArray[Any]) -> None:
+        buffer = self._buffers.get(name)
+        if buffer is None or buffer.shape != values.shape:
+            port = self._ports.inputs[name]
+            tensor = ov.Tensor(port.get_element_type(), values.shape)
+            self.request.set_tensor(port, tensor)
+            buffer = self._buffers[name] = tensor.data
+        buffer[...] = values

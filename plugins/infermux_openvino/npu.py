@@ -21,7 +21,8 @@ from infermux.plugin import (
     UnsupportedFeatureError,
 )
 from infermux_openvino.compiling import compile_model
-from infermux_openvino.inference import Ports
+from infermux_openvino.inference import Ports, Runner
+from infermux_openvino.inputs import LONG_CONTEXT, LORA, REPLACED
 from infermux_openvino.rows import remove_rows_input
 from infermux_openvino.runtime import ov
 from infermux_openvino.stateful import StateLayout, sequence_feeds
@@ -31,6 +32,12 @@ _DEFAULT_CAPACITY = 2048
 # The pipeline prefills longer prompts in chunks of this, and its longest prompt must be whole chunks.
 _CHUNK_TOKENS = 1024
 _ON_THE_CPU = {"NPUW_DEVICES": "CPU", "NPUW_ONLINE_PIPELINE": "NONE"}
+# The pipeline passes on no input but its own.
+_NEEDS = {
+    LORA: "LoRA adapters (supported_lora_ranks)",
+    LONG_CONTEXT: "LongRoPE (Attention.long_rope_frequencies)",
+    REPLACED: "images (input embeddings)",
+}
 
 
 @attrs.define(eq=False)
@@ -53,12 +60,13 @@ class NpuDecoder(Decoder[NpuCache]):
         wanted = request.settings.max_num_tokens or _DEFAULT_CAPACITY
         capacity = min(wanted, window or wanted, max(1, request.kv_cache_bytes // bytes_per_token))
         remove_rows_input(model)  # The pipeline itself keeps only the last row.
-        compiled = compile_model(ov.Core(), model, weights, request, _properties(layout, capacity, request))
-        self._ports = Ports(compiled)
-        self._request = compiled.create_infer_request()
+        core = ov.Core()  # Its own, since the pipeline takes the CPU's settings from it.
+        compiled = compile_model(core, model, weights, request, _properties(layout, capacity, request))
+        ports = Ports(compiled)
+        self._runner = Runner(ports)
         self._occupant: set[NpuCache] = set()
         self.info = DecoderInfo(
-            vocab_size=self._ports.vocab_size,
+            vocab_size=ports.vocab_size,
             weights=weights,
             cache_bytes_per_token=bytes_per_token,
             capacity=wanted,
@@ -78,12 +86,12 @@ class NpuDecoder(Decoder[NpuCache]):
         self._occupant.add(step.cache)
         if not step.cache.length:
             step.cache.first_token = step.tokens[0]
-        logits = self._ports.infer(self._request, _feeds(step), [-1])
+        logits = self._runner.run(steps, _feeds(step))
         step.cache.length += len(step.tokens)
         return [logits[: step.logit_rows]]
 
     def close(self) -> None:
-        del self._request, self._ports
+        del self._runner
 
 
 def _feeds(step: Step[NpuCache]) -> dict[str, ArrayLike]:
@@ -99,6 +107,11 @@ def _feeds(step: Step[NpuCache]) -> dict[str, ArrayLike]:
 def _require_compilable(model: ov.Model, layout: StateLayout, request: LoadRequest) -> None:
     if request.options.attention == "paged":
         raise UnsupportedFeatureError("openvino cannot page the cache of an NPU; use attention='auto'.")
+    for start, need in _NEEDS.items():
+        if any(port.get_any_name().startswith(start) for port in model.inputs):
+            raise UnsupportedFeatureError(
+                f"{request.model.name} needs {need} here, which openvino lacks on an NPU. Use another device."
+            )
     if not layout.is_all_tokens or len(set(layout.axes.values())) != 1:
         raise UnsupportedFeatureError(
             f"{request.model.name} has state other than keys and values of one layout, which openvino "

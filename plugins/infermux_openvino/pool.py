@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import attrs
 
-from infermux.plugin import Cache
+from infermux.plugin import Cache, CacheSpec
 from infermux_openvino.blocks import BlockMemory
 from infermux_openvino.runtime import ov
 
@@ -82,6 +82,7 @@ class BlockPool:
 @attrs.define(eq=False)
 class PagedCache(Cache):
     pool: BlockPool
+    spec: CacheSpec
     blocks: list[int] = attrs.Factory(list)
     length: int = 0
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from infermux.plugin import LoadRequest, UnsupportedFeatureError, require_activations
 from infermux_openvino.devices import find_devices
-from infermux_openvino.runtime import ov
+from infermux_openvino.runtime import ov, shared_core
 
 _TYPE_NAMES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16", "i8": "int8", "u8": "int8"}
 _TYPE_NAMES |= {"i4": "int4", "u4": "int4", "nf4": "int4"}
@@ -34,7 +34,7 @@ def require_precision(request: LoadRequest, weights: str) -> None:
             )
         require_activations(request, weights, ("float16",))
         return
-    capabilities = ov.Core().get_property(find_devices()[request.device], "OPTIMIZATION_CAPABILITIES")
+    capabilities = shared_core().get_property(find_devices()[request.device], "OPTIMIZATION_CAPABILITIES")
     available = ["float32"]
     if weights != "float32" and "FP16" in capabilities:
         available.append("float16")

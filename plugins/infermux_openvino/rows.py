@@ -2,22 +2,19 @@
 
 import numpy as np
 
+from infermux_openvino.inputs import ROWS, parameter
 from infermux_openvino.runtime import ops, ov
 
-ROWS = "logit_rows"
 _ELEMENTWISE = ("Add", "Convert", "Divide", "Multiply", "Tanh")  # A bias, a scale or a soft cap.
 
 
-def rows_parameter() -> ov.Node:
-    parameter = ops.parameter([-1], np.int64, name=ROWS)
-    parameter.output(0).get_tensor().set_names({ROWS})
-    return parameter
+def flatten(x: ov.Output) -> ov.Node:
+    """`[1, tokens, width]`, whether the tokens lie along the first axis (paged) or the second (stateful)."""
+    return ops.reshape(x, [1, -1, x.get_partial_shape()[-1].get_length()], special_zero=False)
 
 
 def pick_rows(x: ov.Output, rows: ov.Node) -> ov.Output:
-    """`[1, rows, width]`, whether the tokens lie along the first axis (paged) or the second (stateful)."""
-    flat = ops.reshape(x, [1, -1, x.get_partial_shape()[-1].get_length()], special_zero=False)
-    return ops.gather(flat, rows, 1).output(0)
+    return ops.gather(flatten(x), rows, 1).output(0)
 
 
 def add_rows_input(model: ov.Model) -> None:
@@ -31,7 +28,7 @@ def add_rows_input(model: ov.Model) -> None:
         return
     shape = head.input_value(0).get_partial_shape()
     if len(shape) == 3 and shape[-1].is_static:
-        rows = rows_parameter()
+        rows = parameter(ROWS, [-1], np.int64)
         head.input(0).replace_source_output(pick_rows(head.input_value(0), rows))
         model.add_parameters([rows])
         model.validate_nodes_and_infer_types()

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from infermux.plugin import Cache, CacheSpec, Decoder, DecoderInfo, Feature, Floats, Step
-from infermux_openvino.inference import Ports
+from infermux_openvino.inference import Ports, Runner
 from infermux_openvino.runtime import ov
 
 
@@ -39,14 +39,15 @@ def sequence_feeds(tokens: Sequence[int], start: int) -> dict[str, ArrayLike]:
 
 
 class StatefulCache(Cache):
-    def __init__(self, compiled: ov.CompiledModel, token_axes: dict[str, int]) -> None:
-        self._compiled = compiled
+    def __init__(self, ports: Ports, token_axes: dict[str, int], spec: CacheSpec) -> None:
+        self._ports = ports
         self._token_axes = token_axes
-        self.request = compiled.create_infer_request()
+        self.spec = spec
+        self.runner = Runner(ports)
         self.length = 0
 
     def fork(self) -> Self:
-        twin = type(self)(self._compiled, self._token_axes)
+        twin = type(self)(self._ports, self._token_axes, self.spec)
         twin._take_state(self, self.length)
         return twin
 
@@ -55,11 +56,11 @@ class StatefulCache(Cache):
         return length
 
     def close(self) -> None:
-        del self.request, self._compiled
+        del self.runner, self._ports
 
     def _take_state(self, source: "StatefulCache", length: int) -> None:
-        states = {state.name: state for state in source.request.query_state()}
-        for state in self.request.query_state():
+        states = {state.name: state for state in source.runner.request.query_state()}
+        for state in self.runner.request.query_state():
             kept = np.take(states[state.name].state.data, range(length), axis=self._token_axes[state.name])
             state.state = ov.Tensor(kept)
         self.length = length
@@ -67,7 +68,6 @@ class StatefulCache(Cache):
 
 class StatefulDecoder(Decoder[StatefulCache]):
     def __init__(self, compiled: ov.CompiledModel, model: ov.Model, weights: str) -> None:
-        self._compiled = compiled
         self._ports = Ports(compiled)
         layout = StateLayout(model)
         self._token_axes = {name: token_axis for name, (_, token_axis) in layout.axes.items()}
@@ -76,21 +76,19 @@ class StatefulDecoder(Decoder[StatefulCache]):
             vocab_size=self._ports.vocab_size,
             weights=weights,
             cache_bytes_per_token=layout.values_per_token * compiled.get_property("KV_CACHE_PRECISION").size,
-            features={Feature.MULTI_ROW_LOGITS, *can_cut},
+            features={Feature.MULTI_ROW_LOGITS, *can_cut, *self._ports.features},
         )
 
     def new_cache(self, spec: CacheSpec) -> StatefulCache:
-        return StatefulCache(self._compiled, self._token_axes)
+        return StatefulCache(self._ports, self._token_axes, spec)
 
     def forward(self, steps: Sequence[Step[StatefulCache]]) -> list[Floats]:
         return [self._run(step) for step in steps]
 
     def close(self) -> None:
-        del self._compiled, self._ports
+        del self._ports
 
     def _run(self, step: Step[StatefulCache]) -> Floats:
-        cache, count = step.cache, len(step.tokens)
-        feeds = sequence_feeds(step.tokens, cache.length)
-        logits = self._ports.infer(cache.request, feeds, list(range(count - step.logit_rows, count)))
-        cache.length += count
+        logits = step.cache.runner.run([step], sequence_feeds(step.tokens, step.cache.length))
+        step.cache.length += len(step.tokens)
         return logits[: step.logit_rows]

@@ -143,7 +143,7 @@ def test_openvino_lists_each_device_by_its_name(monkeypatch):
         "FULL_DEVICE_NAME": {"CPU": "Ultra 7 ", "GPU.0": "Iris Xe", "GPU.1": "Arc A770", "NPU": "AI Boost"},
     }
     core = SimpleNamespace(get_property=lambda device, name: properties[name][device])
-    monkeypatch.setattr(openvino_devices.ov, "Core", lambda: core)
+    monkeypatch.setattr(openvino_devices, "shared_core", lambda: core)
     found = openvino_devices.find_devices.__wrapped__()
     assert [(d.name, d.description, d.emulated, own_name) for d, own_name in found.items()] == [
         ("cpu", "Ultra 7", False, "CPU"),

@@ -17,7 +17,7 @@ def test_blocks_are_copied_by_region_as_the_pool_grows_and_forks(load, divergenc
         return tensor
 
     memory = RemoteMemory(SimpleNamespace(create_tensor=create_tensor))
-    monkeypatch.setattr(engine_module, "block_memory", lambda core, device: memory)
+    monkeypatch.setattr(engine_module, "block_memory", lambda device: memory)
     monkeypatch.setattr(ov, "RemoteTensor", ov.Tensor)
     with load(backend="openvino", weights="float32", backends={"openvino": {"attention": "paged"}}) as engine:
         session = engine.create_session()
