@@ -12,6 +12,7 @@ from infermux.models.checkpoint import Checkpoint
 from infermux.models.vision.config import EncoderConfig
 from infermux.models.vision.tiling import Tiling
 
+MODEL_TYPES = ("idefics3", "smolvlm")
 _FENCE = "<fake_token_around_image>"
 _FILE = "encoder.onnx"
 # Raise this whenever the same checkpoint would give another graph.

@@ -1,0 +1,47 @@
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from infermux.cli.flags import StatsFlag, with_pipeline_settings
+from infermux.cli.terminal import note, open_pipeline, utf8_text
+from infermux.contract.errors import ConfigError
+from infermux.contract.fields import parse
+from infermux.loading.config import Config
+from infermux.pipelines.speech.speaker import MAX_CHARACTERS, Speaker, SpeechOptions
+from infermux.pipelines.speech.speech import format_of
+
+
+@with_pipeline_settings("speaker", SpeechOptions)
+def speak(
+    text: Annotated[str, typer.Argument(help="What to say; - reads standard input.")],
+    *,
+    output: Annotated[
+        Path,
+        typer.Option("--output", "-o", help="A .wav, .flac, .mp3, .ogg or .opus file; - prints WAV."),
+    ],
+    config: Config,
+    request: dict[str, Any],
+    stats: StatsFlag = False,
+) -> None:
+    """Speak text into an audio file."""
+    parse(SpeechOptions, request, "flags")
+    format_of(output)
+    if output.is_dir() or not output.parent.is_dir():
+        raise ConfigError(f"Cannot write {output}. Give --output a file in a folder that exists.")
+    text = utf8_text(sys.stdin.read(MAX_CHARACTERS + 2) if text == "-" else text)
+    with open_pipeline(config, Speaker) as speaker:
+        speech = speaker.speak(text, **request)
+    if output == Path("-"):
+        sys.stdout.buffer.write(speech.encode())
+    else:
+        speech.save(output)
+    if stats:
+        metrics = speech.metrics
+        note(
+            f"{speaker.backend} on {speaker.device}: loaded in {metrics.load_time:.0f} ms, "
+            f"first sentence after {metrics.ttft.mean:.0f} ms, {metrics.num_generated_samples} samples "
+            f"({speech.duration:.1f} s) in {metrics.generate_duration.mean:.0f} ms, "
+            f"real-time factor {metrics.real_time_factor:.3f}"
+        )
