@@ -12,6 +12,8 @@ import numpy as np
 import safetensors.numpy
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
+from infermux_conformance.families import in_family
+
 BEGIN, END, OTHER_END = "<|im_start|>", "<|im_end|>", "<|endoftext|>"
 WINDOW = 512
 TEMPLATE = (
@@ -33,7 +35,7 @@ _RANDOM_WIDTH = _SCRIPT_WIDTH = 32
 
 
 def write_checkpoint(folder: Path, *, seed: int = 0, **changes: object) -> Path:
-    """`changes` override `config.json`."""
+    """`changes` override `config.json`; `families.FAMILIES` has those that make other architectures."""
     folder.mkdir(parents=True, exist_ok=True)
     tokenizer = _tokenizer()
     tokenizer.save(str(folder / "tokenizer.json"))
@@ -61,6 +63,8 @@ def write_checkpoint(folder: Path, *, seed: int = 0, **changes: object) -> Path:
         "eos_token": END,
         "chat_template": TEMPLATE,
     }
+    rng = np.random.default_rng(seed)
+    config, tensors = in_family(config, _weights(config, tokenizer, rng), rng)
     files = {
         "config": config,
         "generation_config": {"eos_token_id": ends},
@@ -68,7 +72,6 @@ def write_checkpoint(folder: Path, *, seed: int = 0, **changes: object) -> Path:
     }
     for name, content in files.items():
         (folder / f"{name}.json").write_text(json.dumps(content, indent=2), encoding="utf-8")
-    tensors = _weights(config, tokenizer, np.random.default_rng(seed))
     safetensors.numpy.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder
 

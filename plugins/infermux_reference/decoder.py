@@ -4,12 +4,14 @@ from typing import Self
 import attrs
 import threadpoolctl
 
-from infermux.plugin import Cache, CacheSpec, Decoder, DecoderInfo, Feature, Floats, Step
+from infermux.plugin import Adapter, Cache, CacheSpec, Decoder, DecoderInfo, Feature, Floats, Step
 from infermux_reference.operations import Context, Layers, NumpyOperations
 
 
 @attrs.define
 class ReferenceCache(Cache):
+    adapter: Adapter | None = None
+    long_context: bool = False
     layers: Layers = attrs.Factory(dict)
     length: int = 0
 
@@ -33,11 +35,11 @@ class ReferenceDecoder(Decoder[ReferenceCache]):
             vocab_size=vocab_size,
             weights="float32",
             cache_bytes_per_token=program.cache_bytes_per_token,
-            features={Feature.FORK, Feature.REWIND, Feature.MULTI_ROW_LOGITS},
+            features={Feature.FORK, Feature.REWIND, Feature.MULTI_ROW_LOGITS, *program.features},
         )
 
     def new_cache(self, spec: CacheSpec) -> ReferenceCache:
-        return ReferenceCache()
+        return ReferenceCache(spec.adapter, spec.long_context)
 
     def forward(self, steps: Sequence[Step[ReferenceCache]]) -> list[Floats]:
         with self._blas.limit(limits=self._threads):
@@ -49,7 +51,13 @@ class ReferenceDecoder(Decoder[ReferenceCache]):
     def _run(self, step: Step[ReferenceCache]) -> Floats:
         cache = step.cache
         context = Context(
-            tokens=list(step.tokens), start=cache.length, logit_rows=step.logit_rows, layers=cache.layers
+            tokens=list(step.tokens),
+            start=cache.length,
+            logit_rows=step.logit_rows,
+            layers=cache.layers,
+            adapter=cache.adapter,
+            long_context=cache.long_context,
+            embeddings=step.embeddings,
         )
         cache.length += len(step.tokens)
         return self._program.run(context)

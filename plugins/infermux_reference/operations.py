@@ -1,11 +1,23 @@
 """Records an architecture as a list of NumPy functions. A value is the index of the one that makes it."""
 
+import math
 from collections.abc import Callable
 
 import attrs
 import numpy as np
 
-from infermux.plugin import Activation, Attention, Floats, Linear, Matrix, Norm, require_handled
+from infermux.plugin import (
+    Activation,
+    Adapter,
+    Attention,
+    Embeddings,
+    Feature,
+    Floats,
+    Linear,
+    Matrix,
+    Norm,
+    require_handled,
+)
 
 #: Keys and values by layer, each `[kv_heads, tokens, head_size]`. The arrays are replaced, never changed.
 Layers = dict[int, tuple[Floats, Floats]]
@@ -17,11 +29,16 @@ class Context:
     start: int
     logit_rows: int
     layers: Layers
+    adapter: Adapter | None
+    long_context: bool
+    embeddings: Embeddings | None
 
 
 class NumpyOperations:
     def __init__(self) -> None:
         self.cache_bytes_per_token = 0
+        #: Those that depend on the architecture.
+        self.features: set[Feature] = set()
         self._program: list[tuple[Callable[..., Floats], tuple[int, ...]]] = []
         self._last_reader: dict[int, int] = {}
         self._matrices: dict[str, Floats] = {}
@@ -39,26 +56,39 @@ class NumpyOperations:
         weights = self._load(table)
         return self._record(lambda context: weights[context.tokens])
 
+    def replace_rows(self, x: int) -> int:
+        self.features.add(Feature.INPUT_EMBEDDINGS)
+        return self._record(_replace_rows, x)
+
     def linear(self, x: int, linear: Linear) -> int:
-        require_handled(linear, ("weight", "bias"), "reference")
+        require_handled(linear, ("weight", "bias", "lora_rank"), "reference")
         weights, bias = self._load(linear.weight), 0 if linear.bias is None else linear.bias
-        return self._record(lambda _, x: x @ weights.T + bias, x)
+        if linear.lora_rank:
+            self.features.add(Feature.LORA)
+
+        def product(context: Context, x: Floats) -> Floats:
+            y: Floats = x @ weights.T + bias
+            if linear.lora_rank and context.adapter:
+                down, up = context.adapter.matrices[linear.weight.name]
+                y += x @ down.T @ up.T
+            return y
+
+        return self._record(product, x)
 
     def norm(self, x: int, norm: Norm) -> int:
         require_handled(norm, ("weight", "epsilon"), "reference")
-        return self._record(
-            lambda _, x: x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + norm.epsilon) * norm.weight, x
-        )
+        return self._record(lambda _, x: _normalize(x, norm), x)
 
     def attention(self, qkv: int, attention: Attention) -> int:
-        handled = ("layer", "heads", "kv_heads", "head_size", "scale", "rope_frequencies")
-        require_handled(attention, handled, "reference")
+        shape = ("layer", "heads", "kv_heads", "head_size", "scale", "window", "query_norm", "key_norm")
+        rope = ("rope_frequencies", "rotary_size", "rope_scale", "long_rope_frequencies")
+        require_handled(attention, shape + rope, "reference")
         self.cache_bytes_per_token += 2 * attention.kv_heads * attention.head_size * 4
         return self._record(lambda context, qkv: _attend(context, qkv, attention), qkv)
 
     def activation(self, x: int, activation: Activation) -> int:
         require_handled(activation, ("function", "size"), "reference")
-        function, size = {"silu": _silu}[activation.function], activation.size
+        function, size = {"silu": _silu, "gelu_tanh": _gelu_tanh}[activation.function], activation.size
         return self._record(lambda _, x: function(x[:, :size]) * x[:, size:], x)
 
     def add(self, a: int, b: int) -> int:
@@ -83,13 +113,36 @@ def _silu(x: Floats) -> Floats:
     return x * sigmoid
 
 
+def _gelu_tanh(x: Floats) -> Floats:
+    result: Floats = x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+    return result
+
+
+def _normalize(x: Floats, norm: Norm | None) -> Floats:
+    if norm is None:
+        return x
+    result: Floats = x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + norm.epsilon) * norm.weight
+    return result
+
+
+def _replace_rows(context: Context, x: Floats) -> Floats:
+    if context.embeddings:
+        x = x.copy()
+        x[list(context.embeddings.positions)] = context.embeddings.rows
+    return x
+
+
 def _attend(context: Context, qkv: Floats, attention: Attention) -> Floats:
     count, size, kv_heads = len(qkv), attention.head_size, attention.kv_heads
     positions = np.arange(context.start, context.start + count)
     heads = qkv.reshape(count, -1, size).transpose(1, 0, 2)  # [heads, tokens, size]
     queries, keys, values = np.split(heads, [attention.heads, attention.heads + kv_heads])
-    angles = positions[:, None].astype(np.float32) * attention.rope_frequencies
-    queries, keys = _rotate(queries, angles), _rotate(keys, angles)
+    frequencies = attention.rope_frequencies
+    if context.long_context and attention.long_rope_frequencies is not None:
+        frequencies = attention.long_rope_frequencies
+    angles = positions[:, None].astype(np.float32) * frequencies
+    queries = _rotate(_normalize(queries, attention.query_norm), angles, attention)
+    keys = _rotate(_normalize(keys, attention.key_norm), angles, attention)
     if context.start:
         past_keys, past_values = context.layers[attention.layer]
         keys = np.concatenate([past_keys[:, : context.start], keys], axis=1)
@@ -98,13 +151,16 @@ def _attend(context: Context, qkv: Floats, attention: Attention) -> Floats:
 
     grouped = queries.reshape(kv_heads, -1, count, size) * attention.scale
     scores = grouped @ keys[:, None].swapaxes(-1, -2)  # [kv_heads, group, tokens, all tokens]
-    scores += np.where(np.arange(keys.shape[1]) > positions[:, None], np.float32("-inf"), np.float32(0))
+    distances = positions[:, None] - np.arange(keys.shape[1])
+    seen = (distances >= 0) & (distances < (attention.window or keys.shape[1]))
+    scores += np.where(seen, np.float32(0), np.float32("-inf"))
     weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
     mixed: Floats = weights @ values[:, None] / weights.sum(axis=-1, keepdims=True)
     return mixed.reshape(attention.heads, count, size).transpose(1, 0, 2).reshape(count, -1)
 
 
-def _rotate(x: Floats, angles: Floats) -> Floats:
-    first, second = np.split(x, 2, axis=-1)
-    cos, sin = np.cos(angles), np.sin(angles)
-    return np.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+def _rotate(x: Floats, angles: Floats, attention: Attention) -> Floats:
+    size, scale = attention.rotary_size or attention.head_size, attention.rope_scale or 1
+    first, second, rest = np.split(x, [size // 2, size], axis=-1)
+    cos, sin = np.cos(angles) * scale, np.sin(angles) * scale
+    return np.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)

@@ -1,6 +1,6 @@
 """Reads a safetensors checkpoint one tensor at a time."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -18,24 +18,33 @@ _FLOAT_TYPES = ("F32", "F16", "BF16", "F64")
 
 
 class Checkpoint:
-    def __init__(self, main: Path, on_read: Callable[[int, int], object]) -> None:
-        """`on_read(done, total)` counts tensors."""
+    def __init__(
+        self, main: Path, on_read: Callable[[int, int], object] | None = None, *, config: str = "config.json"
+    ) -> None:
+        """`on_read(done, total)` counts tensors. `config` names the file that says what they should be."""
+        self.shapes: dict[str, tuple[int, ...]] = {}
         self._main = main
         self._on_read = on_read
+        self._config = config
+        self._used: set[str] = set()
         self._read: set[str] = set()
-        self._tensors: dict[str, tuple[Path, tuple[int, ...], str]] = {}
+        self._tensors: dict[str, tuple[Path, str]] = {}
         for path in _shards(main):
             with _opened(path) as file:
                 for name in file.keys():  # noqa: SIM118 - Not a dict.
                     tensor = file.get_slice(name)
-                    self._tensors[name] = (path, tuple(tensor.get_shape()), tensor.get_dtype())
+                    self.shapes[name] = tuple(tensor.get_shape())
+                    self._tensors[name] = (path, tensor.get_dtype())
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
-    def vector(self, name: str, size: int) -> Floats:
-        self._require(name, (size,))
+    def tensor(self, name: str, shape: tuple[int, ...]) -> Floats:
+        self._require(name, shape)
         return self._stacked([name])
+
+    def vector(self, name: str, size: int) -> Floats:
+        return self.tensor(name, (size,))
 
     def matrix(self, parts: Sequence[tuple[str, int]], inputs: int, *, sensitive: bool = False) -> Matrix:
         """The tensors of these `(name, outputs)` as one matrix, so that one product does for all."""
@@ -43,21 +52,31 @@ class Checkpoint:
             self._require(name, (outputs, inputs))
         names = [name for name, _ in parts]
         return Matrix(
-            name="+".join(names),
+            name=stacked_name(names),
             shape=(sum(outputs for _, outputs in parts), inputs),
             load=lambda: self._stacked(names),
             sensitive=sensitive,
         )
 
+    def require_all_used(self, prefix: str) -> None:
+        """Refuse tensors under `prefix` that nothing asked for: such a variant would run wrongly."""
+        unused = (name for name in self.shapes if name.startswith(prefix) and name not in self._used)
+        # Old checkpoints store their rope frequencies, which the config gives too.
+        if name := next((name for name in unused if not name.endswith(".inv_freq")), None):
+            raise ModelError(
+                f"{self._main} holds the tensor {name}, for which its {self._config} has no use."
+            )
+
     def _require(self, name: str, shape: tuple[int, ...]) -> None:
         if name not in self._tensors:
-            raise ModelError(f"{self._main} lacks the tensor {name}, which its config.json calls for.")
-        _, found, data_type = self._tensors[name]
+            raise ModelError(f"{self._main} lacks the tensor {name}, which its {self._config} calls for.")
+        found, (_, data_type) = self.shapes[name], self._tensors[name]
         if found != shape or data_type not in _FLOAT_TYPES:
             raise ModelError(
-                f"{name} in {self._main} is {data_type} {list(found)}, but its config.json calls for "
+                f"{name} in {self._main} is {data_type} {list(found)}, but its {self._config} calls for "
                 f"floats {list(shape)}."
             )
+        self._used.add(name)
 
     def _stacked(self, names: Sequence[str]) -> Floats:
         parts = []
@@ -69,8 +88,13 @@ class Checkpoint:
         if not np.isfinite([values.min(), values.max()]).all():
             raise ModelError(f"{' or '.join(names)} in {self._main} holds NaN or infinite weights.")
         self._read.update(names)
-        self._on_read(len(self._read), len(self._tensors))
+        if self._on_read:
+            self._on_read(len(self._read), len(self._tensors))
         return values
+
+
+def stacked_name(tensors: Iterable[str]) -> str:
+    return "+".join(tensors)
 
 
 def _shards(main: Path) -> list[Path]:

@@ -5,12 +5,16 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from infermux.contract.backend import LoadRequest
 from infermux.contract.errors import ModelError, UnsupportedFeatureError, describe
-from infermux.contract.files import SIDE_FILES
+from infermux.contract.files import SIDE_FILES, ModelFiles
 from infermux.contract.operations import Architecture
+from infermux.models.architectures.blueprint import Blueprint
+from infermux.models.architectures.families import describe_model
+from infermux.models.architectures.transformer import Transformer
 from infermux.models.checkpoint import Checkpoint
-from infermux.models.llama import Llama, LlamaConfig
 
 # Raise this whenever the same checkpoint would be described or quantised differently.
 _CONVERTER_VERSION = "1"
@@ -18,25 +22,31 @@ _CONVERTER_VERSION = "1"
 
 def require_convertible(name: str, config: Mapping[str, Any], remedy: str) -> None:
     """Refuse a checkpoint whose `config.json` no architecture here describes, ending with `remedy`."""
-    kind = config.get("model_type")
+    _blueprint(name, config, remedy)
+
+
+def read_blueprint_of(model: ModelFiles) -> Blueprint:
+    return _blueprint(model.name, model.read_json("config.json"), "Choose another model.")
+
+
+def _blueprint(name: str, config: Mapping[str, Any], remedy: str) -> Blueprint:
     try:
-        if kind != "llama":
-            raise ModelError("only Llama-architecture checkpoints are converted")
-        LlamaConfig.parse(config)
-    except (ModelError, KeyError, TypeError, ValueError, ZeroDivisionError) as error:
+        with np.errstate(divide="raise", invalid="raise", over="raise"):
+            return describe_model(config)
+    except (ModelError, ArithmeticError, AttributeError, KeyError, TypeError, ValueError) as error:
         cause = (
             str(error) if isinstance(error, ModelError) else f"config.json is malformed ({describe(error)})"
         )
-        architecture = ", ".join([*(config.get("architectures") or ()), f"model_type '{kind}'"])
+        kind = f"model_type '{config.get('model_type')}'"
+        architecture = ", ".join([*(config.get("architectures") or ()), kind])
         raise ModelError(f"Cannot convert {name} ({architecture}): {cause}. {remedy}") from error
 
 
 def read_architecture(request: LoadRequest, stage: str = "load") -> Architecture:
     """The request's checkpoint. Reading its tensors reports progress as `stage`."""
-    config = request.model.read_json("config.json")
-    require_convertible(request.model.name, config, "Choose another model.")
+    blueprint = read_blueprint_of(request.model)
     checkpoint = Checkpoint(request.model.path, lambda done, total: request.progress(stage, done, total))
-    return Llama(LlamaConfig.parse(config), checkpoint)
+    return Transformer(blueprint, checkpoint, request.settings.supported_lora_ranks)
 
 
 def convert_checkpoint(
@@ -61,11 +71,22 @@ def convert_checkpoint(
         "backend": request.backend,
         "device": request.device.kind,
     }
+    if ranks := request.settings.supported_lora_ranks:
+        common["lora_rank"] = str(max(ranks))
     return request.store.get_or_build(common | dict(key), build)
 
 
+def require_checkpoint_for_lora(request: LoadRequest) -> None:
+    if request.settings.supported_lora_ranks and request.model.format != "safetensors":
+        raise UnsupportedFeatureError(
+            f"supported_lora_ranks is set, but {request.model.name} is a ready-made {request.model.format} "
+            "model, which takes no adapters. Load its safetensors checkpoint instead."
+        )
+
+
 def require_weights(request: LoadRequest, actual: str) -> None:
-    """Refuse a `weights` setting that a ready-made model contradicts."""
+    """Refuse a `weights` or `supported_lora_ranks` setting that a ready-made model contradicts."""
+    require_checkpoint_for_lora(request)
     if request.settings.weights not in ("auto", actual):
         raise UnsupportedFeatureError(
             f"weights='{request.settings.weights}' was asked for, but {request.model.name} holds {actual} "

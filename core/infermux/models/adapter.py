@@ -1,0 +1,138 @@
+"""Reads PEFT's LoRA folders into the matrices that an engine's `Linear`s take."""
+
+import hashlib
+import os
+import re
+import threading
+import weakref
+from pathlib import Path
+
+import numpy as np
+
+from infermux.contract.backend import LoadRequest
+from infermux.contract.decoder import Adapter
+from infermux.contract.errors import ModelError, UnsupportedFeatureError, reraised_as
+from infermux.contract.protocols import Floats
+from infermux.models.adapter_config import AdapterConfig
+from infermux.models.architectures.blueprint import Projection
+from infermux.models.checkpoint import Checkpoint
+from infermux.models.conversion import read_blueprint_of, require_checkpoint_for_lora
+
+_CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_TENSOR = re.compile(r"base_model\.model\.(?P<module>.+)\.lora_[AB]\.weight")
+# transformers has renamed this since Gemma 3's checkpoints were written, and adapters use either name.
+_RENAMED = ("model.language_model.", "language_model.model.")
+
+
+class AdapterReader:
+    """One engine's adapters. Folders with the same contents give one object while it is in use."""
+
+    def __init__(self, request: LoadRequest) -> None:
+        require_checkpoint_for_lora(request)
+        self._model = request.model
+        self._ranks = request.settings.supported_lora_ranks
+        self._lock = threading.Lock()
+        self._in_use: weakref.WeakValueDictionary[str, Adapter] = weakref.WeakValueDictionary()
+        self._latest: Adapter | None = None  # Kept, as short sessions often follow each other.
+
+    def read(self, path: str | os.PathLike[str]) -> Adapter:
+        """`path` is the folder, or either file in it."""
+        folder = _find_folder(Path(path).expanduser())
+        config, weights = AdapterConfig(folder / _CONFIG), Checkpoint(folder / _WEIGHTS, config=_CONFIG)
+        blueprint = read_blueprint_of(self._model) if self._ranks else None
+        with reraised_as(ModelError, f"{folder / _CONFIG} is malformed"):
+            if blueprint is None:
+                raise UnsupportedFeatureError(
+                    f"This engine takes no adapters. To use {folder}, load a checkpoint with "
+                    f"supported_lora_ranks = [{config.rank('')}]."
+                )
+            projections = [p for index in range(len(blueprint.layers)) for p in blueprint.projections(index)]
+            modules = self._match(folder, config, weights, projections)
+            with self._lock:
+                digest = _digest(folder)
+                adapter = self._in_use.get(digest) or Adapter(
+                    digest=digest,
+                    matrices={p.name: self._stack(p, modules, config, weights) for p in projections},
+                )
+                self._in_use[digest] = self._latest = adapter
+                return adapter
+
+    def _match(
+        self, folder: Path, config: AdapterConfig, weights: Checkpoint, projections: list[Projection]
+    ) -> dict[str, str]:
+        """The adapter's name for each module that it changes, once all are known to fit."""
+
+        def foreign(cause: str) -> ModelError:
+            return ModelError(f"{folder} was made for {config.base_model}, not {self._model.name}: {cause}.")
+
+        shapes = {name: (size, p.inputs) for p in projections for name, size in p.modules.items()}
+        modules = {}
+        for tensor in weights.shapes:
+            match = _TENSOR.fullmatch(tensor)
+            if not match or ".layers." not in tensor:
+                raise UnsupportedFeatureError(
+                    f"{folder} changes {tensor}, but target_modules may name only the layers' projections. "
+                    "Merge the adapter into its model with peft's merge_and_unload(), and load the result."
+                )
+            modules[match["module"].replace(*_RENAMED)] = match["module"]
+        if not modules:
+            raise ModelError(f"{folder / _WEIGHTS} holds no tensors.")
+        for module, own in modules.items():
+            if module not in shapes:
+                raise foreign(f"this text model has no {module}")
+            if not config.targets(own):
+                raise ModelError(f"{folder} holds weights for {own}, which its target_modules leave out.")
+            rank, (outputs, inputs) = config.rank(own), shapes[module]
+            down, up = (weights.shapes.get(name) for name in _tensor_names(own))
+            if down and up and (up[:1], down[1:]) != ((outputs,), (inputs,)):
+                raise foreign(f"its {module} is {[*up[:1], *down[1:]]}, not {[outputs, inputs]}")
+            if rank not in self._ranks:
+                raise UnsupportedFeatureError(
+                    f"{folder} has rank {rank} (in {own}), but supported_lora_ranks = {list(self._ranks)}. "
+                    f"Load the engine with {rank} among them."
+                )
+        if missing := next((name for name in shapes if name not in modules and config.targets(name)), None):
+            raise foreign(f"it has no weights for {missing}")
+        return modules
+
+    def _stack(
+        self, projection: Projection, modules: dict[str, str], config: AdapterConfig, weights: Checkpoint
+    ) -> tuple[Floats, Floats]:
+        """Each module has its own rows of `down`, and its own block on the diagonal of `up`."""
+        total = projection.lora_rank(self._ranks) or 0
+        down = np.zeros((total, projection.inputs), np.float32)
+        up = np.zeros((projection.outputs, total), np.float32)
+        row = used = 0
+        for module, outputs in projection.modules.items():
+            if own := modules.get(module):
+                rank, (a, b) = config.rank(own), _tensor_names(own)
+                down[used : used + rank] = weights.tensor(a, (rank, projection.inputs))
+                scaled = weights.tensor(b, (outputs, rank)) * np.float32(config.scale(own))
+                up[row : row + outputs, used : used + rank] = scaled
+                used += rank
+            row += outputs
+        return down, up
+
+
+def _tensor_names(module: str) -> tuple[str, str]:
+    return f"base_model.model.{module}.lora_A.weight", f"base_model.model.{module}.lora_B.weight"
+
+
+def _find_folder(path: Path) -> Path:
+    folder = path.parent if path.name in (_CONFIG, _WEIGHTS) else path
+    with reraised_as(ModelError, f"Cannot read the adapter {path}"):
+        if missing := [name for name in (_CONFIG, _WEIGHTS) if not (folder / name).is_file()]:
+            pickled = (folder / "adapter_model.bin").is_file()
+            raise ModelError(
+                f"{path} is not a folder with {' and '.join(missing)}, as peft's save_pretrained() writes it."
+                + (" Its adapter_model.bin could hold code, and is not read." if pickled else "")
+            )
+    return folder
+
+
+def _digest(folder: Path) -> str:
+    digest = hashlib.sha256()
+    for name in (_CONFIG, _WEIGHTS):
+        with reraised_as(ModelError, f"Cannot read {folder / name}"), (folder / name).open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()

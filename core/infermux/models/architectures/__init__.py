@@ -1,0 +1,1 @@
+"""The decoder architectures, each described once for every backend."""
