@@ -20,7 +20,14 @@ from infermux.contract.errors import (
     SessionFileError,
     UnsupportedFeatureError,
 )
-from infermux.contract.metrics import GenerationMetrics, MeanStd, PerfMetrics, RawMetrics, SummaryStats
+from infermux.contract.metrics import (
+    GenerationMetrics,
+    MeanStd,
+    PerfMetrics,
+    RawMetrics,
+    SummaryStats,
+    VLMPerfMetrics,
+)
 from infermux.contract.protocols import Engine, Session, Streamer, Tokenizer
 from infermux.contract.results import (
     Candidate,
@@ -32,7 +39,9 @@ from infermux.contract.results import (
     TokenLogprob,
     ToolCall,
 )
+from infermux.contract.vision import Picture
 from infermux.loading.load import load
+from infermux.loading.pipelines import load_painter, load_speaker, load_transcriber
 from infermux.text.streamer import TextStreamer
 
 __all__ = [
@@ -57,6 +66,7 @@ __all__ = [
     "ModelAccessError",
     "ModelError",
     "PerfMetrics",
+    "Picture",
     "RawMetrics",
     "Response",
     "Session",
@@ -69,5 +79,9 @@ __all__ = [
     "Tokenizer",
     "ToolCall",
     "UnsupportedFeatureError",
+    "VLMPerfMetrics",
     "load",
+    "load_painter",
+    "load_speaker",
+    "load_transcriber",
 ]

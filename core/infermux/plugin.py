@@ -21,6 +21,7 @@ from infermux.contract.errors import (
 )
 from infermux.contract.fields import setting
 from infermux.contract.files import ModelFiles, Store
+from infermux.contract.graph import Graph, Port
 from infermux.contract.hooks import hookimpl
 from infermux.contract.operations import (
     Activation,
@@ -86,6 +87,7 @@ __all__ = [
     "EngineSettings",
     "Feature",
     "Floats",
+    "Graph",
     "InferenceError",
     "InfermuxError",
     "InputError",
@@ -98,6 +100,7 @@ __all__ = [
     "ModelFiles",
     "Norm",
     "Operations",
+    "Port",
     "Prompt",
     "Quantized",
     "Response",

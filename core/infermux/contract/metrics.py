@@ -133,7 +133,9 @@ class GenerationMetrics:
         durations = [step[0] for step in steps]
         in_runtime = [step[1] for step in steps]
         tokens = [step[2] for step in steps]
-        raw = RawMetrics(
+        metrics = cls(num_generated_tokens=sum(tokens), **counts)
+        metrics.raw = attrs.evolve(
+            metrics.raw,
             generate_durations=[math.fsum(durations)],
             inference_durations=[math.fsum(in_runtime)],
             times_to_first_token=durations[:1],
@@ -143,7 +145,7 @@ class GenerationMetrics:
             batch_sizes=tokens,
             new_token_times=np.cumsum(durations).tolist(),
         )
-        return cls(num_generated_tokens=sum(tokens), raw=raw, **counts)
+        return metrics
 
     @property
     def ttft(self) -> MeanStd:
@@ -221,8 +223,29 @@ class GenerationMetrics:
         return samples
 
 
-def _plain(statistic: MeanStd) -> dict[str, float | None]:
-    return {name: None if math.isnan(value) else value for name, value in attrs.asdict(statistic).items()}
+@attrs.define(kw_only=True)
+class RawVLMMetrics(RawMetrics):
+    """The samples behind `VLMPerfMetrics`."""
+
+    prepare_embeddings_durations: list[float] = attrs.Factory(list)
+
+
+@attrs.define(kw_only=True)
+class VLMPerfMetrics(GenerationMetrics):
+    """The `PerfMetrics` of a model that sees images."""
+
+    raw: RawVLMMetrics = attrs.field(factory=RawVLMMetrics, repr=False)
+
+    @property
+    def prepare_embeddings_duration(self) -> MeanStd:
+        """A call's time turning images into embeddings. It is a part of `ttft`."""
+        return MeanStd.of(self.raw.prepare_embeddings_durations)
+
+
+def _plain(statistic: MeanStd | float) -> Any:
+    if isinstance(statistic, MeanStd):
+        return {name: _plain(value) for name, value in attrs.asdict(statistic).items()}
+    return None if math.isnan(statistic) else statistic
 
 
 def _percentiles(samples: Sequence[float]) -> dict[str, float | None]:

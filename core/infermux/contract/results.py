@@ -107,6 +107,8 @@ class Chunk:
     #: The tokens of `reasoning`, `text` and any markup, as the history holds them.
     token_ids: list[int] | None
     reasoning: str = ""
+    #: Of what was sampled for this chunk, if the request asked for them.
+    logprobs: list[TokenLogprob] | None = None
     #: Whole calls, on a candidate's last chunk.
     tool_calls: list[ToolCall] = attrs.Factory(list)
     #: Which candidate this belongs to.
