@@ -1,66 +1,93 @@
 """Runs any decoder-only ONNX graph with a KV cache."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from infermux.plugin import CacheSpec, Decoder, DecoderInfo, Feature, Floats, Step
-from infermux_onnxruntime.cache import Array, ConcatenatingCache, InPlaceCache, OnnxCache
+from infermux.plugin import Adapter, CacheSpec, Decoder, DecoderInfo, Feature, Floats, Step
+from infermux_onnxruntime.cache import ConcatenatingCache, OnnxCache, capacity_for
 from infermux_onnxruntime.device_cache import ConcatenatingDeviceCache, InPlaceDeviceCache
+from infermux_onnxruntime.feeds import Array, adapter_feeds, step_feeds
+from infermux_onnxruntime.in_place_cache import InPlaceCache
 from infermux_onnxruntime.provider import Provider
 from infermux_onnxruntime.runtime import ort
 from infermux_onnxruntime.survey import Survey
 
 
 class OnnxDecoder(Decoder[OnnxCache]):
-    def __init__(self, session: ort.InferenceSession, provider: Provider, survey: Survey) -> None:
+    def __init__(
+        self, session: ort.InferenceSession, provider: Provider, survey: Survey, cache_bytes: int
+    ) -> None:
+        """No batch reserves more addresses than `cache_bytes`."""
         self._session = session
         self._provider = provider
         self._survey = survey
+        in_place = survey.appends_in_place and provider.appends_in_place
+        on_host = InPlaceCache if in_place else ConcatenatingCache
+        on_device = InPlaceDeviceCache if in_place else ConcatenatingDeviceCache
+        self._cache_type = on_device if provider.memory else on_host
+        self._no_adapter = adapter_feeds(survey.adapter_inputs, None)
+        self._adapters: WeakKeyDictionary[Adapter, dict[str, Array]] = WeakKeyDictionary()
+        features = {
+            Feature.FORK: True,
+            Feature.REWIND: True,
+            Feature.MULTI_ROW_LOGITS: survey.has_all_rows,
+            Feature.BATCH: survey.takes_batches and self._cache_type is InPlaceCache,
+            Feature.INPUT_EMBEDDINGS: "embeddings" in survey.inputs,
+            Feature.LORA: bool(survey.adapter_inputs),
+        }
         self.info = DecoderInfo(
             vocab_size=survey.vocab_size,
             weights=survey.weights,
-            cache_bytes_per_token=sum(t.heads * t.head_size * t.dtype.itemsize for t in survey.cache),
-            features={
-                Feature.FORK,
-                Feature.REWIND,
-                *([Feature.MULTI_ROW_LOGITS] if survey.has_all_rows else []),
-            },
+            cache_bytes_per_token=sum(tensor.bytes_per_token for tensor in survey.cache),
+            features={feature for feature, present in features.items() if present},
             max_step_tokens=provider.max_step_tokens,
             # Other exporters' graphs compute logits for every token of a step.
             preferred_step_tokens=256 if "logit_rows" in survey.inputs else 128,
         )
+        self._token_budget = cache_bytes // self.info.cache_bytes_per_token
 
     def new_cache(self, spec: CacheSpec) -> OnnxCache:
-        in_place = self._survey.appends_in_place and self._provider.appends_in_place
-        on_host = InPlaceCache if in_place else ConcatenatingCache
-        on_device = InPlaceDeviceCache if in_place else ConcatenatingDeviceCache
-        kind = on_device if self._provider.memory else on_host
-        return kind(self._session, self._provider, self._survey.cache, spec.max_tokens)
+        if spec.adapter and spec.adapter not in self._adapters:
+            self._adapters[spec.adapter] = adapter_feeds(self._survey.adapter_inputs, spec.adapter)
+        feeds = self._adapters[spec.adapter] if spec.adapter else self._no_adapter
+        return self._cache_type(self._session, self._provider, self._survey.cache, spec, feeds)
 
     def forward(self, steps: Sequence[Step[OnnxCache]]) -> list[Floats]:
-        return [self._run(step) for step in steps]
+        results: dict[OnnxCache, Floats] = {}
+        for batch in self._batches(steps):
+            first, *others = batch
+            feeds = step_feeds(self._survey.inputs, batch)
+            if others:
+                logits = first.cache.lead([step.cache for step in others], feeds)
+            else:
+                logits = first.cache.run(feeds, len(first.tokens))
+            for step, rows in zip(batch, logits, strict=True):
+                results[step.cache] = rows[len(rows) - step.logit_rows :].astype(np.float32, copy=False)
+        return [results[step.cache] for step in steps]
 
     def close(self) -> None:
         with self._provider.lock:
             del self._session
 
-    def _run(self, step: Step[OnnxCache]) -> Floats:
-        feeds = {name: np.asarray(_feed(name, step), dtype) for name, dtype in self._survey.inputs.items()}
-        logits = step.cache.run(feeds, len(step.tokens))
-        return logits[0, logits.shape[1] - step.logit_rows :].astype(np.float32, copy=False)
-
-
-def _feed(name: str, step: Step[OnnxCache]) -> Array:
-    start, count = step.cache.length, len(step.tokens)
-    match name:
-        case "input_ids":
-            return np.array([step.tokens])
-        case "attention_mask":
-            return np.ones((1, start + count), np.int64)
-        case "position_ids":
-            return np.arange(start, start + count)[None]
-        case "logit_rows":
-            return np.arange(count - max(1, step.logit_rows), count)
-        case _:  # use_cache_branch
-            return np.array([start > 0])
+    def _batches(self, steps: Sequence[Step[Any]]) -> Iterator[list[Step[Any]]]:
+        """Steps of one token share a run if they share an adapter. Longer ones are bound by arithmetic."""
+        by_adapter: defaultdict[Adapter | None, list[Step[Any]]] = defaultdict(list)
+        for step in steps:
+            if len(step.tokens) == 1 and step.embeddings is None and Feature.BATCH in self.info.features:
+                by_adapter[step.cache.spec.adapter].append(step)
+            else:
+                yield [step]
+        for waiting in by_adapter.values():
+            waiting.sort(key=lambda step: -step.cache.length)
+            while waiting:
+                longest = waiting[0].cache
+                most = max(1, self._token_budget // capacity_for(longest.length + 1, longest.spec.max_tokens))
+                batch, waiting[:most] = waiting[:most], []
+                if len(batch) > 1:
+                    InPlaceCache.line_up([step.cache for step in batch], most)
+                    batch.sort(key=lambda step: step.cache.slot)
+                yield batch

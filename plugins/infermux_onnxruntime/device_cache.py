@@ -6,7 +6,8 @@ from typing import Self
 
 import numpy as np
 
-from infermux_onnxruntime.cache import Array, OnnxCache, capacity_for
+from infermux_onnxruntime.cache import OnnxCache, capacity_for
+from infermux_onnxruntime.feeds import Array
 from infermux_onnxruntime.runtime import ort
 
 
@@ -45,8 +46,7 @@ class DeviceCache(OnnxCache):
         return self._provider.memory
 
     def _bind_pasts(self) -> ort.IOBinding:
-        binding = self._session.io_binding()
-        binding.bind_output("logits")
+        binding = self._new_binding()
         for tensor, value in zip(self._tensors, self._values, strict=True):
             binding.bind_ortvalue_input(tensor.past, value)
         binding.synchronize_inputs()  # CUDA copies on another stream than it computes on.
@@ -60,7 +60,7 @@ class InPlaceDeviceCache(DeviceCache):
         with self._provider.lock:
             if self.length + count > self._capacity:
                 self._binding = None  # It would keep the old tensors alive.
-                self._resize(capacity_for(self.length + count, self._max_tokens))
+                self._resize(capacity_for(self.length + count, self.spec.max_tokens))
                 self._bind()
             return self._run_bound(self._binding, feeds, count)
 

@@ -30,13 +30,13 @@ def _open_decoder(path: Path, provider: Provider, request: LoadRequest) -> OnnxD
     require_activations(request, survey.weights, (survey.activations,))
     options = _session_options(request)
     if request.device.kind == "cpu":
-        return OnnxDecoder(provider.open(path, options), provider, survey)
+        return OnnxDecoder(provider.open(path, options), provider, survey, request.kv_cache_bytes)
     options.add_session_config_entry(RECORD_PLACEMENT, "1")
     with provider.lock:
         session = provider.open(path, options)
         try:
             require_on_device(count_strays(session), request)
-            return OnnxDecoder(session, provider, survey)
+            return OnnxDecoder(session, provider, survey, request.kv_cache_bytes)
         finally:
             del session  # Or a refusal's traceback would keep the weights on the device.
 

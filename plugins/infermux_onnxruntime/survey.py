@@ -10,8 +10,11 @@ import numpy as np
 import onnx
 
 from infermux.plugin import ModelError, ModelFiles
+from infermux_onnxruntime.feeds import ADAPTER_PREFIX, STEP_INPUTS, Input
 
-_INPUTS = {"input_ids", "attention_mask", "position_ids", "logit_rows", "use_cache_branch"}
+_LENGTH_INPUTS = {"attention_mask", "last_positions"}
+# They choose a branch (LongRoPE) or a scale for all rows at once, or take a batch of one.
+_WHOLE_BATCH_OPERATORS = {"If", "DynamicQuantizeLinear", "DynamicQuantizeMatMul", "Gemm"}
 _WEIGHT_TYPES = {"FLOAT": "float32", "UINT8": "int8", "UINT4": "int4"}
 _ACTIVATION_TYPES = {2: "float16", 4: "int8"}  # By `MatMulNBits`' accuracy level.
 
@@ -26,19 +29,26 @@ class CacheTensor:
     head_size: int
     dtype: np.dtype[np.generic]
 
+    @property
+    def bytes_per_token(self) -> int:
+        return self.heads * self.head_size * self.dtype.itemsize
+
 
 @attrs.frozen(kw_only=True)
 class Survey:
     weights: str
     activations: str
-    #: The inputs other than the cache.
-    inputs: dict[str, np.dtype[np.generic]]
+    #: The inputs that change with each step.
+    inputs: dict[str, Input]
+    adapter_inputs: dict[str, Input]
     cache: tuple[CacheTensor, ...]
     vocab_size: int
     #: False where the exporter kept only the last token's logits.
     has_all_rows: bool
     #: Whether attention appends to the past in place, so that one buffer can be both past and present.
     appends_in_place: bool
+    #: Whether a run takes several sequences, and none of them affects another.
+    takes_batches: bool
 
 
 def survey_model(path: Path, model: ModelFiles) -> Survey:
@@ -52,8 +62,9 @@ def survey_model(path: Path, model: ModelFiles) -> Survey:
         if (present := name.replace("past_key_values", "present").replace("past", "present")) != name
         and present in outputs
     )
-    others = inputs.keys() - {tensor.past for tensor in cache}
-    if not cache or "input_ids" not in others or "logits" not in outputs or others - _INPUTS:
+    adapted = {name for name in inputs if name.startswith(ADAPTER_PREFIX)}
+    others = inputs.keys() - {tensor.past for tensor in cache} - adapted
+    if not cache or "input_ids" not in others or "logits" not in outputs or others - STEP_INPUTS.keys():
         raise ModelError(
             f"{path} is not a decoder-only model with a KV cache: it takes "
             f"{', '.join(sorted(others)[:6])} and {len(cache)} cache tensors. "
@@ -65,12 +76,19 @@ def survey_model(path: Path, model: ModelFiles) -> Survey:
     return Survey(
         weights=weights,
         activations=activations or cache[0].dtype.name,
-        inputs={name: _dtype(inputs[name]) for name in others},
+        inputs={name: _input(inputs[name]) for name in others},
+        adapter_inputs={name: _input(inputs[name]) for name in adapted},
         cache=cache,
         vocab_size=_dimensions(outputs["logits"])[-1] or _config(model)["vocab_size"],
         has_all_rows=_dimensions(outputs["logits"])[-2] != 1,
-        appends_in_place="attention_mask" in others and all(tensor.past in in_place for tensor in cache),
+        appends_in_place=bool(others & _LENGTH_INPUTS) and all(tensor.past in in_place for tensor in cache),
+        takes_batches=not _dimensions(inputs["input_ids"])[0]
+        and not any(node.op_type in _WHOLE_BATCH_OPERATORS for node in nodes),
     )
+
+
+def _input(value: onnx.ValueInfoProto) -> Input:
+    return Input(dtype=_dtype(value), shape=tuple(_dimensions(value)))
 
 
 def _cache_tensor(past: onnx.ValueInfoProto, present: str, model: ModelFiles) -> CacheTensor:

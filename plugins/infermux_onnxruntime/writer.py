@@ -21,12 +21,15 @@ class GraphWriter:
         """`data` is the open file of external data, which lies beside the graph."""
         self._data = data
         self._graph = ir.Graph([], [], nodes=[], opset_imports=_OPSETS, name="main")
+        self._inputs: dict[str, ir.Value] = {}
         self._numbers = itertools.count()
 
     def input(self, name: str, data_type: ir.DataType, shape: Sequence[int | str]) -> ir.Value:
-        value = ir.Value(name=name, type=ir.TensorType(data_type), shape=ir.Shape(shape))
-        self._graph.inputs.append(value)
-        return value
+        """The first call with a name adds it to the graph."""
+        if name not in self._inputs:
+            self._inputs[name] = ir.Value(name=name, type=ir.TensorType(data_type), shape=ir.Shape(shape))
+            self._graph.inputs.append(self._inputs[name])
+        return self._inputs[name]
 
     def output(self, value: ir.Value, name: str, data_type: ir.DataType, shape: Sequence[int | str]) -> None:
         value.name, value.type, value.shape = name, ir.TensorType(data_type), ir.Shape(shape)

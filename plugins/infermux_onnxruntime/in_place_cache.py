@@ -1,0 +1,108 @@
+"""The cache for graphs whose attention appends in place, on the host. Such caches can share a step."""
+
+import copy
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Self
+
+import attrs
+
+from infermux_onnxruntime.cache import OnnxCache, capacity_for
+from infermux_onnxruntime.feeds import Array
+from infermux_onnxruntime.runtime import ort
+from infermux_onnxruntime.shelf import Shelf
+
+_FEWEST_SHARED_SLOTS = 16
+
+
+@attrs.define(eq=False)
+class _Home:
+    shelf: Shelf
+    occupants: dict[int, "InPlaceCache"] = attrs.Factory(dict)
+
+
+class InPlaceCache(OnnxCache):
+    """Past and present are bound to one slot of a shelf, so a step copies nothing."""
+
+    _home: _Home | None = None
+    slot = 0
+    #: Of this slot and those that follow it: `_bound_slots` in all.
+    _binding: ort.IOBinding = None
+    _bound_slots = 0
+
+    def run(self, feeds: Mapping[str, Array], count: int) -> Array:
+        if self._home is None or self.length + count > self._home.shelf.capacity:
+            self._move(self._own_home(self.length + count), 0)
+        return self._run_bound(self._bind(1), feeds, count)
+
+    def lead(self, followers: Sequence["InPlaceCache"], feeds: Mapping[str, Array]) -> Array:
+        """The logits of one more token each, for this cache and those that `line_up` put after it."""
+        logits = self._run_bound(self._bind(1 + len(followers)), feeds, 1)
+        for cache in followers:
+            cache.length += 1
+        return logits
+
+    def fork(self) -> Self:
+        twin = copy.copy(self)
+        if self._home:
+            home = self._own_home(self.length)
+            self._home.shelf.copy(self.slot, self.length, home.shelf, 0, keep=True)
+            twin._settle(home, 0)
+        return twin
+
+    def close(self) -> None:
+        if self._home:
+            del self._home.occupants[self.slot]
+            if self._home.occupants:
+                self._home.shelf.discard(self.slot)
+        self._home, self._binding = None, None
+
+    @staticmethod
+    def line_up(caches: Sequence["InPlaceCache"], most_slots: int) -> None:
+        """Put `caches` into adjacent slots with room for a token more, moving as few as it can.
+
+        A batch that stays the same is not moved again until it outgrows its shelf.
+        """
+        first, count, needed = caches[0], len(caches), max(cache.length for cache in caches) + 1
+        homes = Counter(
+            home
+            for cache in caches
+            if (home := cache._home) and home.shelf.slots >= count and home.shelf.capacity >= needed
+        )
+        if homes:
+            home = max(homes, key=homes.__getitem__)
+        else:
+            slots = min(most_slots, max(_FEWEST_SHARED_SLOTS, 2 * count))
+            home = _Home(Shelf(first._tensors, slots, capacity_for(needed, first.spec.max_tokens)))
+        held = {cache.slot for cache in caches if cache._home is home}
+        runs = (range(start, start + count) for start in range(home.shelf.slots - count + 1))
+        # Each of `held` in the run saves a move, and any other occupant costs one.
+        run = max(runs, key=lambda run: sum(1 if s in held else -1 for s in run if s in home.occupants))
+        outside = [cache for cache in caches if cache._home is not home or cache.slot not in run]
+        for slot, cache in zip((slot for slot in run if slot not in held), outside, strict=True):
+            if idle := home.occupants.get(slot):
+                idle._move(idle._own_home(idle.length), 0)
+            cache._move(home, slot)
+
+    def _own_home(self, needed: int) -> _Home:
+        return _Home(Shelf(self._tensors, 1, capacity_for(needed, self.spec.max_tokens)))
+
+    def _move(self, home: _Home, slot: int) -> None:
+        if self._home:
+            self._home.shelf.copy(self.slot, self.length, home.shelf, slot, keep=False)
+            del self._home.occupants[self.slot]
+        self._settle(home, slot)
+
+    def _settle(self, home: _Home, slot: int) -> None:
+        home.occupants[slot] = self
+        self._home, self.slot, self._binding = home, slot, None
+
+    def _bind(self, slots: int) -> ort.IOBinding:
+        assert self._home
+        if self._binding is None or self._bound_slots != slots:
+            self._binding, self._bound_slots = self._new_binding(), slots
+            for tensor, array in zip(self._tensors, self._home.shelf.arrays, strict=True):
+                value = ort.OrtValue.ortvalue_from_numpy(array[self.slot : self.slot + slots])
+                self._binding.bind_ortvalue_input(tensor.past, value)
+                self._binding.bind_ortvalue_output(tensor.present, value)
+        return self._binding

@@ -1,0 +1,53 @@
+"""Host memory for the keys and values of one sequence, or of several that take their steps together."""
+
+import mmap
+from collections.abc import Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from infermux_onnxruntime.survey import CacheTensor
+
+
+class Shelf:
+    """Attention takes a batch as one `[slots, heads, capacity, head size]` tensor.
+
+    Pages that no token has touched take no memory, so a short sequence beside a long one wastes none.
+    """
+
+    def __init__(self, tensors: Sequence[CacheTensor], slots: int, capacity: int) -> None:
+        self.slots = slots
+        self.capacity = capacity
+        sizes = [slots * capacity * tensor.bytes_per_token for tensor in tensors]
+        self._offsets = np.cumsum([0, *(size + -size % mmap.PAGESIZE for size in sizes)]).tolist()
+        self._memory = mmap.mmap(-1, self._offsets[-1], access=mmap.ACCESS_COPY)
+        # A lone sequence fills most of its room, and huge pages make forking it several times as fast.
+        self._advise("MADV_HUGEPAGE" if slots == 1 else "MADV_NOHUGEPAGE", 0, self._offsets[-1])
+        self.arrays = [
+            np.ndarray((slots, tensor.heads, capacity, tensor.head_size), tensor.dtype, self._memory, offset)
+            for tensor, offset in zip(tensors, self._offsets, strict=False)
+        ]
+
+    def copy(self, slot: int, length: int, target: "Shelf", target_slot: int, *, keep: bool) -> None:
+        """Unless it is kept, the original goes tensor by tensor, so that memory never holds both."""
+        for index, (source, into) in enumerate(zip(self.arrays, target.arrays, strict=True)):
+            into[target_slot, :, :length] = source[slot, :, :length]
+            if not keep:
+                self._discard(index, slot)
+
+    def discard(self, slot: int) -> None:
+        """Give the slot's pages back."""
+        for index in range(len(self.arrays)):
+            self._discard(index, slot)
+
+    def _discard(self, index: int, slot: int) -> None:
+        size = self.arrays[index][slot].nbytes
+        start = self._offsets[index] + slot * size
+        end = start + size
+        # Only whole pages: the neighbours share the first and the last.
+        self._advise("MADV_DONTNEED", start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE)
+
+    def _advise(self, advice: str, start: int, end: int) -> None:
+        if start < end and hasattr(mmap, advice):
+            with suppress(OSError):  # A kernel without huge pages.
+                self._memory.madvise(getattr(mmap, advice), start, end - start)
