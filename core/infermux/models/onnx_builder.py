@@ -97,10 +97,10 @@ class OnnxBuilder(GraphWriter):
     def transpose(self, x: Value, *axes: int) -> Value:
         return self.op("Transpose", x, perm=axes)
 
-    def linear(self, x: Value, name: str, inputs: int, outputs: int) -> Value:
+    def linear(self, x: Value, name: str, inputs: int, outputs: int, *, scale: float = 1.0) -> Value:
         matrix = self.read(f"{name}.weight", outputs, inputs)
-        product = self.op("MatMul", x, self.constant(matrix.T))
-        bias = self._bias(name, outputs)
+        product = self.op("MatMul", x, self.constant(matrix.T * scale))
+        bias = self._bias(name, outputs, scale)
         return product if bias is None else self.add(product, bias)
 
     def layer_norm(self, x: Value, name: str, size: int, epsilon: float = 1e-5) -> Value:
@@ -125,8 +125,9 @@ class OnnxBuilder(GraphWriter):
         queries, keys, values = (self.linear(x, f"{name}.{part}_proj", size, size) for part in "qkv")
         return self.linear(self.attention(queries, keys, values, heads), f"{name}.out_proj", size, size)
 
-    def _bias(self, name: str, size: int) -> Value | None:
-        return self.weight(f"{name}.bias", size) if f"{name}.bias" in self.checkpoint else None
+    def _bias(self, name: str, size: int, scale: float = 1.0) -> Value | None:
+        name = f"{name}.bias"
+        return self.constant(self.read(name, size) * scale) if name in self.checkpoint else None
 
 
 @contextmanager

@@ -1,0 +1,67 @@
+"""What was said and when, and that as JSON and as subtitles. Times are seconds from the recording's start."""
+
+import html
+from collections.abc import Iterator
+from typing import Any
+
+import attrs
+
+from infermux.pipelines.whisper.metrics import WhisperPerfMetrics
+
+
+@attrs.frozen(kw_only=True)
+class Word:
+    start: float
+    end: float
+    text: str
+
+
+@attrs.frozen(kw_only=True)
+class Segment:
+    """A phrase, as the model divided them."""
+
+    start: float
+    end: float
+    text: str
+    #: With its timestamp tokens, which count from the start of their window.
+    token_ids: list[int]
+
+
+@attrs.frozen(kw_only=True)
+class Transcript:
+    text: str
+    #: The spoken language's code, as given or detected. `None` if there was no speech to detect it from.
+    language: str | None
+    duration: float
+    segments: list[Segment]
+    #: Empty unless `word_timestamps` was set.
+    words: list[Word]
+    metrics: WhisperPerfMetrics = attrs.field(eq=False, repr=False)
+
+    @property
+    def token_ids(self) -> list[int]:
+        return [token for segment in self.segments for token in segment.token_ids]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything as plain JSON values."""
+        fields = attrs.asdict(self, filter=lambda field, _: field.name != "metrics")
+        return fields | {"metrics": self.metrics.to_dict()}
+
+    def to_srt(self) -> str:
+        # SubRip has no escapes, and its readers take any line with an arrow for a cue's times.
+        cues = ((times, text.replace("-->", "->")) for times, text in self._cues(","))
+        return "".join(f"{number}\n{times}\n{text}\n\n" for number, (times, text) in enumerate(cues, 1))
+
+    def to_vtt(self) -> str:
+        cues = (f"{times}\n{html.escape(text, quote=False)}\n\n" for times, text in self._cues("."))
+        return "WEBVTT\n\n" + "".join(cues)
+
+    def _cues(self, point: str) -> Iterator[tuple[str, str]]:
+        for segment in self.segments:
+            times = f"{_clock(segment.start, point)} --> {_clock(segment.end, point)}"
+            yield times, " ".join(segment.text.split())  # An empty line would end the cue.
+
+
+def _clock(seconds: float, point: str) -> str:
+    minutes, milliseconds = divmod(round(seconds * 1000), 60_000)
+    return f"{minutes // 60:02}:{minutes % 60:02}:{milliseconds // 1000:02}{point}{milliseconds % 1000:03}"
