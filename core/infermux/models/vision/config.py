@@ -1,9 +1,11 @@
 """What `config.json` says about SmolVLM's vision encoder."""
 
-from collections.abc import Mapping
-from typing import Any, Self
+from typing import Self
 
 import attrs
+
+from infermux.contract.errors import ModelError, reraised_as
+from infermux.contract.files import ModelFiles
 
 _ACTIVATIONS = ("gelu_pytorch_tanh", "gelu")
 
@@ -23,18 +25,22 @@ class EncoderConfig:
     #: The connector merges each square of this many patches a side into one row.
     scale_factor: int
     text_hidden_size: int
+    image_token_id: int
 
     @classmethod
-    def parse(cls, config: Mapping[str, Any]) -> Self:
-        known = attrs.fields_dict(cls)
-        parsed = cls(
-            **{name: value for name, value in config["vision_config"].items() if name in known},
-            scale_factor=config.get("scale_factor", 2),
-            text_hidden_size=config["text_config"].get("hidden_size", 4096),
-        )
-        if parsed.patches_per_side % parsed.scale_factor or parsed.hidden_size % parsed.num_attention_heads:
+    def of(cls, model: ModelFiles) -> Self:
+        config, known = model.read_json("config.json"), attrs.fields_dict(cls)
+        with reraised_as(ModelError, f"The config.json of {model.name} describes no usable vision encoder"):
+            return cls(
+                **{name: value for name, value in config["vision_config"].items() if name in known},
+                scale_factor=config.get("scale_factor", 2),
+                text_hidden_size=config["text_config"].get("hidden_size", 4096),
+                image_token_id=int(config["image_token_id"]),
+            )
+
+    def __attrs_post_init__(self) -> None:
+        if self.patches_per_side % self.scale_factor or self.hidden_size % self.num_attention_heads:
             raise ValueError("scale_factor must divide the patches, and num_attention_heads the hidden_size")
-        return parsed
 
     @property
     def patches_per_side(self) -> int:

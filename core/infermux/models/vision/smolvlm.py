@@ -3,41 +3,73 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from infermux.contract.backend import LoadRequest
+from infermux.contract.backend import GRAPH_REMEDY, LoadRequest
 from infermux.contract.errors import ModelError, UnsupportedFeatureError, reraised_as
+from infermux.contract.files import ModelFiles
 from infermux.contract.graph import Graph
 from infermux.contract.protocols import Floats
-from infermux.contract.vision import Picture
+from infermux.contract.vision import Picture, Vision
 from infermux.models.checkpoint import Checkpoint
+from infermux.models.layout import CHECKPOINT
 from infermux.models.vision.config import EncoderConfig
 from infermux.models.vision.tiling import Tiling
 
-MODEL_TYPES = ("idefics3", "smolvlm")
-_FENCE = "<fake_token_around_image>"
+#: Where `infermux convert --output` puts the encoder, beside the text model.
+SHIPPED_FOLDER = "vision"
 _FILE = "encoder.onnx"
+_MODEL_TYPES = ("idefics3", "smolvlm")
+_FENCE = "<fake_token_around_image>"
 # Raise this whenever the same checkpoint would give another graph.
 _CONVERTER_VERSION = "1"
 
 
-class SmolVLMVision:
+def open_vision(request: LoadRequest) -> Vision | None:
+    """The model's vision on the request's backend and device, or `None` if it does not see."""
+    if _is_smolvlm_checkpoint(request.model) or request.model.find(f"{SHIPPED_FOLDER}/{_FILE}"):
+        return _SmolVLMVision(request)
+    return None
+
+
+def convert_vision(request: LoadRequest) -> Path | None:
+    """The store's folder with a checkpoint's vision encoder, if it has one. Every backend shares it."""
+    model = request.model
+    if not _is_smolvlm_checkpoint(model):
+        return None
+
+    def build(folder: Path) -> None:
+        from infermux.models.vision.encoder import write_encoder  # onnx-ir is slow to import.
+
+        checkpoint = Checkpoint(model.path, lambda done, total: request.progress("convert", done, total))
+        write_encoder(folder / _FILE, checkpoint, EncoderConfig.of(model))
+
+    key = {
+        "model": model.name if model.revision else str(model.path.parent),
+        "fingerprint": model.fingerprint,
+        "part": "vision",
+        "converter": _CONVERTER_VERSION,
+    }
+    return request.store.get_or_build(key, build)
+
+
+class _SmolVLMVision:
     marker = "<image>"
 
     def __init__(self, request: LoadRequest) -> None:
         model = request.model
-        config = model.read_json("config.json")
-        with reraised_as(ModelError, f"The config.json of {model.name} describes no usable vision encoder"):
-            self._config = EncoderConfig.parse(config)
-            self.token_id = int(config["image_token_id"])
-        with reraised_as(ModelError, f"{model.name} lacks a usable preprocessor_config.json"):
-            nested = model.read_json("processor_config.json").get("image_processor")  # Since transformers 5.
-            self._tiling = Tiling.parse(nested or model.read_json("preprocessor_config.json"))
-            if self._tiling.tile != self._config.image_size:
-                raise ValueError(f"max_image_size must be the encoder's, {self._config.image_size}")
+        self._config = EncoderConfig.of(model)
+        self.token_id = self._config.image_token_id
+        self._tiling = _read_tiling(model, self._config.image_size)
+        # Text works without the encoder, so a refusal waits for a picture.
         self._graph: Graph | None = None
-        try:
-            self._graph = request.load_graph(self._convert(request))
-        except UnsupportedFeatureError as error:  # Text still works, so the refusal waits for a picture.
-            self._refusal = f"{model.name} cannot see here. {error}"
+        self._refusal = (
+            f"{request.backend} ({request.device.name}) cannot run a vision encoder. {GRAPH_REMEDY}"
+        )
+        if request.graph_loader is not None:
+            folder = convert_vision(request) or model.path.with_name(SHIPPED_FOLDER)
+            try:
+                self._graph = request.load_graph(folder / _FILE)
+            except UnsupportedFeatureError as error:
+                self._refusal = f"{model.name} cannot see here. {error}"
 
     def text_for(self, picture: Picture) -> str:
         self._encoder()
@@ -55,7 +87,7 @@ class SmolVLMVision:
             yield self._encoder().run({"tile": tile})["rows"]
 
     def close(self) -> None:
-        if self._graph:
+        if self._graph is not None:
             self._graph.close()
 
     def _encoder(self) -> Graph:
@@ -63,19 +95,16 @@ class SmolVLMVision:
             raise UnsupportedFeatureError(self._refusal)
         return self._graph
 
-    def _convert(self, request: LoadRequest) -> Path:
-        model = request.model
 
-        def build(folder: Path) -> None:
-            from infermux.models.vision.encoder import write_encoder  # onnx-ir is slow to import.
+def _is_smolvlm_checkpoint(model: ModelFiles) -> bool:
+    config = model.read_json("config.json") if model.format == CHECKPOINT else {}
+    return config.get("model_type") in _MODEL_TYPES and "vision_config" in config
 
-            checkpoint = Checkpoint(model.path, lambda done, total: request.progress("convert", done, total))
-            write_encoder(folder / _FILE, checkpoint, self._config)
 
-        key = {
-            "model": model.name if model.revision else str(model.path.parent),
-            "fingerprint": model.fingerprint,
-            "part": "vision",
-            "converter": _CONVERTER_VERSION,
-        }
-        return request.store.get_or_build(key, build) / _FILE
+def _read_tiling(model: ModelFiles, tile: int) -> Tiling:
+    with reraised_as(ModelError, f"{model.name} lacks a usable preprocessor_config.json"):
+        nested = model.read_json("processor_config.json").get("image_processor")  # Since transformers 5.
+        tiling = Tiling.parse(nested or model.read_json("preprocessor_config.json"))
+        if tiling.tile != tile:
+            raise ValueError(f"max_image_size must be the encoder's own, {tile}")
+    return tiling
