@@ -11,7 +11,6 @@ from infermux.contract.backend import LoadRequest
 from infermux.contract.errors import InferenceError, InputError, ModelError
 from infermux.contract.fields import parse, setting
 from infermux.contract.graph import Arrays
-from infermux.contract.metrics import GenerationMetrics
 from infermux.contract.protocols import Floats
 from infermux.pipelines.speech.espeak import espeak_phonemes
 from infermux.pipelines.speech.metrics import Text2SpeechPerfMetrics
@@ -140,9 +139,12 @@ class Speaker:
 
     def _speech(self, spoken: Sequence[_Sentence]) -> Speech:
         samples = np.concatenate([sentence.samples for sentence in spoken])
-        metrics = Text2SpeechPerfMetrics(load_time=self._load_time, num_generated_samples=len(samples))
-        metrics.add(GenerationMetrics.of_call([(s.whole, s.in_runtime, s.phonemes) for s in spoken]))
-        metrics.num_input_tokens = metrics.num_generated_tokens
+        metrics = Text2SpeechPerfMetrics.of_call(
+            [(sentence.whole, sentence.in_runtime, sentence.phonemes) for sentence in spoken],
+            load_time=self._load_time,
+            num_input_tokens=sum(sentence.phonemes for sentence in spoken),
+            num_generated_samples=len(samples),
+        )
         metrics.raw.tokenization_durations.append(sum(sentence.phonemizing for sentence in spoken))
         metrics.raw.audio_durations.append(1000 * len(samples) / self.sample_rate)
         text = " ".join(sentence.text for sentence in spoken)
