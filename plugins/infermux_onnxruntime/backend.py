@@ -2,14 +2,11 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from infermux.plugin import Backend, Device, Engine, LoadRequest, require_convertible
+from infermux.plugin import Backend, Device, Engine, Graph, LoadRequest, require_convertible
 from infermux_onnxruntime.distributions import describe_clash
 from infermux_onnxruntime.options import OnnxRuntimeOptions
-
-if TYPE_CHECKING:
-    from infermux.plugin import Graph
 
 
 class OnnxRuntimeBackend(Backend):
@@ -47,7 +44,7 @@ class OnnxRuntimeBackend(Backend):
 
         return OnnxRuntimeEngine(request)
 
-    def load_graph(self, request: LoadRequest, path: Path) -> "Graph":
+    def load_graph(self, request: LoadRequest, path: Path) -> Graph:
         from infermux_onnxruntime.graph import OnnxRuntimeGraph
 
         return OnnxRuntimeGraph(request, path)

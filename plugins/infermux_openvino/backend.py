@@ -2,13 +2,10 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from infermux.plugin import Backend, Device, Engine, LoadRequest, require_convertible
+from infermux.plugin import Backend, Device, Engine, Graph, LoadRequest, require_convertible
 from infermux_openvino.options import OpenVINOOptions
-
-if TYPE_CHECKING:
-    from infermux.plugin import Graph
 
 
 class OpenVINOBackend(Backend):
@@ -43,7 +40,7 @@ class OpenVINOBackend(Backend):
 
         return OpenVINOEngine(request)
 
-    def load_graph(self, request: LoadRequest, path: Path) -> "Graph":
+    def load_graph(self, request: LoadRequest, path: Path) -> Graph:
         from infermux_openvino.graph import OpenVINOGraph
 
         return OpenVINOGraph(request, path)

@@ -44,7 +44,7 @@ def with_settings(command: Command) -> Command:
         stops = [utf8_text(stop) for stop in flags["Request"].get("stop", ())]
         return {"config": config, "request": flags["Request"] | {"stop": stops}}
 
-    return _with_flags(command, panels, fill)
+    return with_flags(command, panels, fill)
 
 
 def with_pipeline_settings(name: str, options: type | None = None) -> Callable[[Command], Command]:
@@ -59,10 +59,10 @@ def with_pipeline_settings(name: str, options: type | None = None) -> Callable[[
         config = read_config(file, {name: flags["Model"]}).for_pipeline(name)
         return {"config": config} | ({"request": flags["Request"]} if options else {})
 
-    return lambda command: _with_flags(command, panels, fill)
+    return lambda command: with_flags(command, panels, fill)
 
 
-def _with_flags(
+def with_flags(
     command: Command, panels: dict[str, Fields], fill: Callable[[Path | None, Flags], dict[str, Any]]
 ) -> Command:
     """Give `command` a flag for each field. `fill` turns those that were given into its own arguments."""

@@ -24,6 +24,7 @@ _TABLES = ("session", "backends", "targets", *KINDS)
 _INHERITED_KEYS = ("backend", "device", "allow_emulation", "threads", "cache_dir")
 #: The settings of a transcriber, a speaker or a painter.
 PIPELINE_KEYS = ("model", "revision", "variant", "weights", *_INHERITED_KEYS)
+_NAME_KEYS = ("backend", "draft_backend", "device")
 _DEVICE = re.compile(r"[a-z][a-z0-9_-]*(:[0-9]+)?")
 
 
@@ -66,6 +67,12 @@ class Config:
             if name in layer.pipelines:
                 layers.append(attrs.evolve(layer.pipelines[name], trusted=layer.trusted))
         return Config(layers=tuple(layers), file=self.file, kind=KINDS[name])
+
+    def with_settings(self, settings: EngineSettings) -> "Config":
+        """Just these settings, with the backends' own options."""
+        layers = [attrs.evolve(layer, engine={}, session={}, targets=()) for layer in self.layers]
+        layers[-1] = attrs.evolve(layers[-1], engine=attrs.asdict(settings, recurse=False))
+        return attrs.evolve(self, layers=tuple(layers))
 
     @property
     def session(self) -> dict[str, Any]:
@@ -170,12 +177,15 @@ def _layer(given: Mapping[str, Any], source: str, folder: Path | None = None) ->
         raise ConfigError(f"{source}: targets is a list of tables. In TOML, head each with [[targets]].")
     for key in session.keys() - _SESSION_KEYS.keys():
         _refuse_misplaced(key, f"{source}, [session]", list(_SESSION_KEYS))
+    session = parse_fields(SessionOptions, session, f"{source}, [session]")
+    if folder is not None and "lora_path" in session:
+        session["lora_path"] = folder / session["lora_path"]
     return Layer(
         source=source,
         folder=folder,
         pipelines=pipelines,
         engine=_engine_table(table, source, folder),
-        session=parse_fields(SessionOptions, session, f"{source}, [session]"),
+        session=session,
         backends={name: normal_table(t, f"{source}, [backends.{name}]") for name, t in backends.items()},
         targets=tuple(_engine_table(t, f"{source}, target {n}", folder) for n, t in enumerate(targets, 1)),
     )
@@ -198,8 +208,8 @@ def _engine_table(given: object, source: str, folder: Path | None) -> dict[str, 
     for key in table.keys() - _ENGINE_KEYS.keys():
         _refuse_misplaced(key, source, [*_ENGINE_KEYS, *_TABLES])
     table = parse_fields(EngineSettings, table, source)
-    for key in table.keys() & {"model", "revision", "variant", "backend", "device"}:
-        table[key] = table[key].strip().lower() if key in ("backend", "device") else table[key].strip()
+    for key in table.keys() & {"model", "draft_model", "revision", "variant", *_NAME_KEYS}:
+        table[key] = table[key].strip().lower() if key in _NAME_KEYS else table[key].strip()
         if not table[key]:
             raise ConfigError(f"{source}: {key} is empty. Give it a value, or leave it out.")
         if min(table[key]) < " ":
@@ -212,8 +222,9 @@ def _engine_table(given: object, source: str, folder: Path | None) -> dict[str, 
     if folder is not None:  # A file's paths count from the file, wherever the program is started.
         if "cache_dir" in table:
             table["cache_dir"] = folder / table["cache_dir"]
-        if "model" in table and (table["model"][0] == "." or os.path.exists(folder / table["model"])):  # noqa: PTH110
-            table["model"] = str(folder / table["model"])
+        for key in table.keys() & {"model", "draft_model"}:
+            if table[key][0] == "." or os.path.exists(folder / table[key]):  # noqa: PTH110
+                table[key] = str(folder / table[key])
     return table
 
 

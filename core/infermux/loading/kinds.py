@@ -9,12 +9,21 @@ from infermux.contract.errors import ConfigError, ModelError
 from infermux.contract.files import read_json
 from infermux.contract.protocols import Progress
 from infermux.contract.settings import EngineSettings
-from infermux.models.layout import CHECKPOINT, DIFFUSION, PIPER, Found, side_files
+from infermux.models.layout import (
+    CHECKPOINT,
+    DIFFUSION,
+    DIFFUSION_EXPORT,
+    PIPER,
+    Found,
+    is_complete,
+    side_files,
+)
 from infermux.models.sources import Source
 
 _VOICES = "rhasspy/piper-voices"
 _DEFAULT_VOICE = "en_US-ljspeech-medium"
 _VOICE_NAME = re.compile(r"[a-z]{2,3}_[A-Z]{2}-\w+-(x_low|low|medium|high)")
+_PAINTABLE = re.compile(r"(ORT|Onnx)?StableDiffusion3?(Img2Img)?Pipeline")
 
 
 @attrs.frozen(kw_only=True)
@@ -63,7 +72,7 @@ def with_default_model(kind: Kind, table: dict[str, object]) -> EngineSettings:
 
 
 def require_kind(wanted: Kind | None, source: Source, model: Found, progress: Progress) -> None:
-    """Refuse a model that another loader takes. `None` is a chat model. Only config.json is downloaded."""
+    """Refuse a model that another loader takes. `None` is a chat model. No weights are downloaded."""
     actual = next((kind for kind in (SPEAKER, PAINTER) if kind.format == model.format), None)
     if actual is None:
         configs = [
@@ -80,3 +89,17 @@ def require_kind(wanted: Kind | None, source: Source, model: Found, progress: Pr
     if wanted is not None and (actual is None or model.format != wanted.format):
         remedy = "Name the original." if actual else "For a chat model use infermux.load, or `infermux run`."
         raise ModelError(f"{source.name} is not {wanted.description}. {remedy}")
+    if wanted is PAINTER:
+        _require_paintable(source, model, progress)
+
+
+def _require_paintable(source: Source, model: Found, progress: Progress) -> None:
+    source.fetch([str(model.main)], progress)
+    pipeline = read_json(source.root / model.main).get("_class_name")
+    if not _PAINTABLE.fullmatch(str(pipeline)):
+        raise ModelError(f"{source.name} is a {pipeline}. Painters are Stable Diffusion 1, 2 and 3.")
+    if not is_complete(model, source.files):
+        raise ModelError(
+            f"{source.name} has no unet/model.onnx or transformer/model.onnx. Export it, and load the "
+            f"folder OUT: {DIFFUSION_EXPORT}"
+        )

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,6 +14,7 @@ from infermux.contract.fields import normal_key, parse, parse_fields
 from infermux.contract.protocols import Engine, Progress
 from infermux.loading import machine
 from infermux.loading.config import Config, read_config
+from infermux.loading.draft import draft_settings, require_consistent_drafting
 from infermux.loading.kinds import Kind, require_kind
 from infermux.loading.registry import Registry
 from infermux.loading.selection import Selection, first_that_runs
@@ -39,9 +41,20 @@ def load(
 
 
 def load_engine(config: Config, registry: Registry, on_progress: Progress | None = None) -> Engine:
-    return with_request(
-        config, registry, on_progress, lambda backend, request: backend.create_engine(request)
-    )
+    for settings in config.targets or [config.settings]:
+        require_consistent_drafting(settings)
+
+    def create(backend: Backend, request: LoadRequest) -> Engine:
+        if request.settings.draft_model is None:
+            return backend.create_engine(request)
+        draft = load_engine(config.with_settings(draft_settings(request)), registry, request.progress)
+        with ExitStack() as on_failure:
+            on_failure.callback(draft.close)
+            engine = backend.create_engine(attrs.evolve(request, draft=draft))
+            on_failure.pop_all()
+        return engine
+
+    return with_request(config, registry, on_progress, create)
 
 
 def convert(config: Config, registry: Registry, on_progress: Progress | None = None) -> Path:

@@ -15,6 +15,7 @@ KNOWN_FORMATS = (CHECKPOINT, "onnx", "openvino", "mlc", PIPER, DIFFUSION)
 
 #: A diffusion model's main file, and its subfolders.
 PIPELINE_INDEX = "model_index.json"
+DIFFUSION_EXPORT = "optimum-cli export onnx -m MODEL --task text-to-image OUT"
 DENOISERS = ("unet", "transformer")
 _TEXT_PARTS = [f"{part}{n}" for part in ("tokenizer", "text_encoder") for n in ("", "_2", "_3")]
 _DIFFUSION_PARTS = ("scheduler", *_TEXT_PARTS, "vae_encoder", "vae_decoder", *DENOISERS)
