@@ -6,63 +6,63 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from contenders import MODEL, PROSE
-from harness import print_table, processor
+from contenders import load, open_llama_cpp, prompt_ids
+from exports import gguf_export
+from harness import BACKENDS, MODEL, print_table, processor
 
-import infermux
+_TOKENS = 384
+
+
+def logprobs(ids: list[int], model: str, **settings: Any) -> np.ndarray:
+    with load(model, **settings) as engine:
+        return engine.create_session().next_logprobs(ids)
+
+
+def llama_cpp_logprobs(ids: list[int], file: Path, threads: int) -> np.ndarray:
+    model = open_llama_cpp(file, threads, n_ctx=len(ids), logits_all=True)
+    model.eval(ids)
+    return model.logits_to_logprobs(model.scores[: len(ids)])
+
+
+def closeness(exact: np.ndarray, actual: np.ndarray) -> list[str]:
+    divergence = max(0, (np.exp(exact) * (exact - actual)).sum(axis=-1).mean())
+    agreement = (actual.argmax(axis=-1) == exact.argmax(axis=-1)).mean()
+    return [f"{divergence:.4f}", f"{agreement:.0%}"]
+
+
+def convert(model: str, backend: str, weights: str, cache: str) -> Path:
+    flags = ["-m", model, "-b", backend, "--device", "cpu", "--weights", weights, "--cache-dir", cache]
+    command = [sys.executable, "-m", "infermux", "convert", *flags]
+    return Path(subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip())
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--backends", nargs="+", default=["onnxruntime", "openvino", "mlc"])
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--backends", nargs="*", default=BACKENDS)
     parser.add_argument("--weights", nargs="+", default=["float16", "int8", "int4"])
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--without-llama-cpp", action="store_true")
     arguments = parser.parse_args()
-    with infermux.load(MODEL, backend="reference") as engine:
-        ids = engine.tokenizer.encode(PROSE.read_text(encoding="utf-8"))[:384]
-        exact = engine.create_session().next_logprobs(ids)
-    rows = []
+    model, threads, ids = arguments.model, arguments.threads, prompt_ids(arguments.model, _TOKENS)
+    exact, rows = logprobs(ids, model, backend="reference", threads=threads), []
     for backend in arguments.backends:
         for weights in arguments.weights:
             with tempfile.TemporaryDirectory() as cache:
-                flags = [
-                    "-m",
-                    MODEL,
-                    "-b",
-                    backend,
-                    "--device",
-                    "cpu",
-                    "--weights",
-                    weights,
-                    "--cache-dir",
-                    cache,
-                ]
                 started = time.perf_counter()
-                done = subprocess.run(
-                    [sys.executable, "-m", "infermux", "convert", *flags],
-                    capture_output=True,
-                    text=True,
-                    check=True,
-                )
+                folder = convert(model, backend, weights, cache)
                 seconds = time.perf_counter() - started
-                folder = Path(done.stdout.strip())
                 size = sum(path.stat().st_size for path in folder.iterdir())
-                with infermux.load(folder, backend=backend, device="cpu") as engine:
-                    actual = engine.create_session().next_logprobs(ids)
-            divergence = max(0, (np.exp(exact) * (exact - actual)).sum(axis=-1).mean())
-            agreement = (actual.argmax(axis=-1) == exact.argmax(axis=-1)).mean()
-            rows.append(
-                [
-                    f"`{backend}`",
-                    weights,
-                    f"{divergence:.4f}",
-                    f"{agreement:.0%}",
-                    f"{size / 1e6:.0f}",
-                    f"{seconds:.1f}",
-                ]
-            )
-    print(f"{MODEL}, {processor()}\n")
+                close = closeness(exact, logprobs(ids, str(folder), backend=backend, threads=threads))
+            rows.append([f"`{backend}`", weights, *close, f"{size / 1e6:.0f}", f"{seconds:.1f}"])
+    if not arguments.without_llama_cpp:
+        file = gguf_export(model)
+        close = closeness(exact, llama_cpp_logprobs(ids, file, threads))
+        rows.append(["llama.cpp", "Q8_0", *close, f"{file.stat().st_size / 1e6:.0f}", ""])
+    print(f"{model}, {processor()}\n")
     print_table(["Backend", "Weights", "KL", "Same best token", "MB", "Conversion, s"], rows)
 
 

@@ -1,4 +1,7 @@
-"""One request on each library: token ids in, a fixed number of tokens out, from an empty cache."""
+"""One request on each library: token ids in, a fixed number of tokens out, from an empty cache.
+
+Each library is imported only by its own contender, so that none pays for another's start or memory.
+"""
 
 import itertools
 import json
@@ -6,23 +9,33 @@ import time
 from pathlib import Path
 from typing import Any
 
+from harness import MODEL as MODEL
 from harness import Trial
 
-import infermux
-
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROSE = Path(__file__).parents[1] / "tests/data/prose.txt"
 PROMPT_TOKENS, NEW_TOKENS = 256, 64
 
 
-def prompt_ids(model: str) -> list[int]:
-    with infermux.load(model) as engine:
-        return engine.tokenizer.encode(PROSE.read_text(encoding="utf-8"))[:PROMPT_TOKENS]
+def prompt_ids(model: str, count: int = PROMPT_TOKENS) -> list[int]:
+    """The page of prose, repeated if it is too short."""
+    from exports import checkpoint
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(str(checkpoint(model) / "tokenizer.json"))
+    ids = tokenizer.encode(PROSE.read_text(encoding="utf-8")).ids
+    return list(itertools.islice(itertools.cycle(ids), count))
+
+
+def load(model: str, **settings: Any) -> Any:
+    """An engine that computes every prompt anew."""
+    import infermux
+
+    return infermux.load(model, **{"device": "cpu", "prefix_cache_bytes": 0} | settings)
 
 
 def on_infermux(prompt: list[int], **settings: Any) -> Trial:
     """Timed from outside, as the peers are."""
-    engine = infermux.load(**settings)
+    engine = load(**settings)
 
     def trial() -> dict[str, float]:
         started = time.perf_counter()
@@ -43,6 +56,7 @@ def on_onnxruntime_genai(prompt: list[int], folder: Path, threads: int) -> Trial
     # Its default can be a single thread.
     config.overlay(json.dumps({"model": {"decoder": {"session_options": {"intra_op_num_threads": threads}}}}))
     model = genai.Model(config)
+    genai.Tokenizer(model)  # Every other contender loads one too.
     length = len(prompt) + NEW_TOKENS
 
     def trial() -> dict[str, float]:
@@ -83,7 +97,38 @@ def on_openvino_genai(prompt: list[int], folder: Path, threads: int, attention: 
     return trial
 
 
+def open_llama_cpp(file: Path, threads: int, **settings: Any) -> Any:
+    from llama_cpp import Llama
+
+    return Llama(str(file), n_threads=threads, n_threads_batch=threads, verbose=False, **settings)
+
+
+def on_llama_cpp(prompt: list[int], file: Path, threads: int, flash_attention: bool) -> Trial:
+    """Without its Python sampler, and with no copy of the logits."""
+    import llama_cpp
+    import numpy as np
+
+    model = open_llama_cpp(file, threads, n_ctx=len(prompt) + NEW_TOKENS, flash_attn=flash_attention)
+
+    def trial() -> dict[str, float]:
+        started = time.perf_counter()
+        model.reset()
+        tokens, times = prompt, []
+        for _ in range(NEW_TOKENS):
+            model.eval(tokens)
+            logits = np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(model.ctx, -1), [model.n_vocab()])
+            tokens = [int(logits.argmax())]
+            times.append(time.perf_counter())
+        return _figures(started, times[0], times[-1], len(times))
+
+    return trial
+
+
 def _figures(started: float, first: float, ended: float, tokens: int) -> dict[str, float]:
     if tokens != NEW_TOKENS:
         raise RuntimeError(f"{tokens} tokens came instead of {NEW_TOKENS}")
-    return {"ttft": (first - started) * 1000, "tpot": (ended - first) * 1000 / (tokens - 1)}
+    return {
+        "total": (ended - started) * 1000,
+        "ttft": (first - started) * 1000,
+        "tpot": (ended - first) * 1000 / (tokens - 1),
+    }

@@ -3,6 +3,7 @@
 A machine's speed drifts by more than the differences of interest, so only interleaved ratios count.
 """
 
+import argparse
 import multiprocessing
 import os
 import platform
@@ -12,34 +13,58 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 #: Runs once, and gives named figures.
 Trial = Callable[[], Mapping[str, float]]
 Rounds = list[Mapping[str, float]]
 
-COMPARISON_COLUMNS = ("Tokens/s", "First token, ms", "Decoding ratio", "First-token ratio")
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BACKENDS = ["onnxruntime", "openvino", "mlc"]
+RATIO_COLUMNS = ("Request ratio", "Decoding ratio", "First-token ratio")
+COMPARISON_COLUMNS = ("Tokens/s", "First token, ms", *RATIO_COLUMNS)
 _WARM_UP_ROUNDS = 2
 # Lets the last contender's threads stop spinning.
 _PAUSE_SECONDS = 0.25
 _trials: list[Trial] = []
 
+os.environ.update(ORT_DISABLE_TELEMETRY="1", CI="true")  # The peers' telemetry.
+
+
+def common_flags(description: str | None, rounds: int) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--backends", nargs="+", default=BACKENDS)
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=_at_least_two, default=rounds)
+    return parser
+
+
+def print_heading(arguments: argparse.Namespace) -> None:
+    conditions = f"{arguments.threads} threads, median of {arguments.rounds} rounds (quartiles)"
+    print(f"{arguments.model}, {processor()}, {conditions}\n")
+
 
 def interleave(contenders: Mapping[str, Callable[[], Trial]], rounds: int) -> dict[str, Rounds]:
     """Each contender is a picklable function that sets up its trial."""
-    os.environ.update(ORT_DISABLE_TELEMETRY="1", CI="true")  # The peers' telemetry.
-    results: dict[str, Rounds] = {name: [] for name in contenders}
     with ExitStack() as stack:
         spawn = multiprocessing.get_context("spawn")
         pools = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in contenders}
         for name, set_up in contenders.items():
             pools[name].submit(_set_up, set_up).result()
-        for number in range(-_WARM_UP_ROUNDS, rounds):
-            for name in list(contenders)[:: 1 if number % 2 else -1]:
-                time.sleep(_PAUSE_SECONDS)
-                figures = pools[name].submit(_run).result()
-                if number >= 0:
-                    results[name].append(figures)
+        trials = {name: partial(_run_in, pool) for name, pool in pools.items()}
+        return alternate(trials, rounds, _WARM_UP_ROUNDS)
+
+
+def alternate(trials: Mapping[str, Trial], rounds: int, warm_ups: int = 1) -> dict[str, Rounds]:
+    """Like `interleave`, for trials that can share this process."""
+    results: dict[str, Rounds] = {name: [] for name in trials}
+    for number in range(-warm_ups, rounds):
+        for name in list(trials)[:: 1 if number % 2 else -1]:
+            figures = trials[name]()
+            if number >= 0:
+                results[name].append(figures)
     return results
 
 
@@ -49,21 +74,28 @@ def median(rounds: Rounds, figure: str) -> float:
 
 def speed_ratio(ours: Rounds, theirs: Rounds, duration: str) -> str:
     """How many times as fast we were: the median over the rounds, and its quartiles."""
-    ratios = [b[duration] / a[duration] for a, b in zip(ours, theirs, strict=True)]
-    low, middle, high = statistics.quantiles(ratios, n=4)
+    by_round = [b[duration] / a[duration] for a, b in zip(ours, theirs, strict=True)]
+    low, middle, high = statistics.quantiles(by_round, n=4, method="inclusive")
     return f"{middle:.2f}× ({low:.2f}–{high:.2f})"
 
 
 def comparison(results: Mapping[str, Rounds]) -> list[list[str]]:
     """A row of `COMPARISON_COLUMNS` for each contender, with the first one's speed against it."""
     first, *_ = results.values()
-    rows = []
-    for name, rounds in results.items():
-        ratios = [
-            "" if rounds is first else speed_ratio(first, rounds, figure) for figure in ("tpot", "ttft")
-        ]
-        rows.append([name, f"{1000 / median(rounds, 'tpot'):.1f}", f"{median(rounds, 'ttft'):.0f}", *ratios])
-    return rows
+    return [
+        [name, *speeds(rounds), *([""] * len(RATIO_COLUMNS) if rounds is first else ratios(first, rounds))]
+        for name, rounds in results.items()
+    ]
+
+
+def speeds(rounds: Rounds) -> list[str]:
+    """Tokens a second, and the first token's milliseconds."""
+    return [f"{1000 / median(rounds, 'tpot'):.1f}", f"{median(rounds, 'ttft'):.0f}"]
+
+
+def ratios(ours: Rounds, theirs: Rounds) -> list[str]:
+    """The cells of `RATIO_COLUMNS`."""
+    return [speed_ratio(ours, theirs, figure) for figure in ("total", "tpot", "ttft")]
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
@@ -84,6 +116,17 @@ def processor() -> str:
 
 def _set_up(set_up: Callable[[], Trial]) -> None:
     _trials.append(set_up())
+
+
+def _at_least_two(text: str) -> int:
+    if not text.isdecimal() or int(text) < 2:
+        raise argparse.ArgumentTypeError(f"quartiles need at least 2 rounds, not '{text}'")
+    return int(text)
+
+
+def _run_in(pool: ProcessPoolExecutor) -> Mapping[str, float]:
+    time.sleep(_PAUSE_SECONDS)
+    return pool.submit(_run).result()
 
 
 def _run() -> Mapping[str, float]:

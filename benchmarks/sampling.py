@@ -1,40 +1,37 @@
 """Top-p sampling through a `TextStreamer` against plain greedy decoding, on one engine."""
 
-import argparse
+from functools import partial
 from typing import Any
 
-from contenders import MODEL, NEW_TOKENS, prompt_ids
-from harness import Rounds, median, print_table, processor, speed_ratio
+from contenders import NEW_TOKENS, load, prompt_ids
+from harness import alternate, common_flags, median, print_heading, print_table, speed_ratio
 
 import infermux
 
 
+def decode(session: infermux.Session, **request: Any) -> dict[str, float]:
+    with session.clone() as clone:
+        return {
+            "tpot": clone.predict(max_new_tokens=NEW_TOKENS, ignore_eos=True, **request).metrics.tpot.mean
+        }
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--backends", nargs="+", default=["onnxruntime", "openvino"])
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=21)
-    arguments = parser.parse_args()
-    prompt, rows = prompt_ids(MODEL), []
+    arguments = common_flags(__doc__, rounds=21).parse_args()
+    rows = []
     for backend in arguments.backends:
-        with infermux.load(
-            MODEL, backend=backend, device="cpu", weights="int8", threads=arguments.threads
-        ) as engine:
+        with load(arguments.model, backend=backend, weights="int8", threads=arguments.threads) as engine:
             session = engine.create_session()
-            session.add_tokens(prompt)
+            session.add_tokens(prompt_ids(arguments.model))
             streamer = infermux.TextStreamer(engine.tokenizer, skip_prompt=True, callback_function=len)
-            greedy: Rounds = []
-            sampled: Rounds = []
-            top_p: dict[str, Any] = {"temperature": 0.8, "top_p": 0.9, "streamer": streamer}
-            for number in range(arguments.rounds):
-                for rounds, request in [(greedy, {}), (sampled, top_p)][:: 1 if number % 2 else -1]:
-                    response = session.clone(seed=number).predict(
-                        max_new_tokens=NEW_TOKENS, ignore_eos=True, **request
-                    )
-                    rounds.append({"tpot": response.metrics.tpot.mean})
+            trials = {
+                "greedy": partial(decode, session, temperature=0),
+                "sampled": partial(decode, session, temperature=0.8, top_p=0.9, streamer=streamer),
+            }
+            greedy, sampled = alternate(trials, arguments.rounds).values()
         speeds = [f"{1000 / median(rounds, 'tpot'):.1f}" for rounds in (greedy, sampled)]
         rows.append([f"`{backend}`", *speeds, speed_ratio(sampled, greedy, "tpot")])
-    print(f"{MODEL}, {processor()}, {arguments.threads} threads, median of {arguments.rounds} pairs\n")
+    print_heading(arguments)
     print_table(["Backend", "Greedy, tokens/s", "Sampled and streamed", "Ratio"], rows)
 
 

@@ -1,40 +1,53 @@
-"""infermux in int8 against each runtime's own library on its own int8 export."""
+"""infermux in int8 against each runtime's own library, llama.cpp, and the bandwidth of the memory."""
 
-import argparse
+import statistics
 from functools import partial
-from pathlib import Path
 
-from contenders import MODEL, on_infermux, on_onnxruntime_genai, on_openvino_genai, prompt_ids
-from harness import COMPARISON_COLUMNS, comparison, interleave, print_table, processor
+from bandwidth import count_parameters, on_memory
+from contenders import on_infermux, prompt_ids
+from exports import checkpoint
+from harness import (
+    RATIO_COLUMNS,
+    common_flags,
+    interleave,
+    median,
+    print_heading,
+    print_table,
+    ratios,
+    speeds,
+)
+from peers import Contenders, llama_cpp, vendors_of
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("exports", type=Path, help="the folder that holds genai-int8 and intel-int8")
-    parser.add_argument("--backends", nargs="+", default=["onnxruntime", "openvino"])
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser = common_flags(__doc__, rounds=15)
+    parser.add_argument("--without-llama-cpp", action="store_true")
     arguments = parser.parse_args()
-    prompt, threads = prompt_ids(MODEL), arguments.threads
-    intel = partial(on_openvino_genai, prompt, arguments.exports / "intel-int8", threads)
-    peers = {
-        "onnxruntime": {
-            "onnxruntime-genai": partial(
-                on_onnxruntime_genai, prompt, arguments.exports / "genai-int8", threads
-            )
-        },
-        "openvino": {
-            "openvino-genai, paged": partial(intel, "PA"),
-            "openvino-genai, stateful": partial(intel, "SDPA"),
-        },
-    }
-    print(f"{MODEL}, {processor()}, {threads} threads, median of {arguments.rounds} rounds (quartiles)\n")
-    rows = []
+    model, threads, prompt = arguments.model, arguments.threads, prompt_ids(arguments.model)
+    llamas = {} if arguments.without_llama_cpp else llama_cpp(model, prompt, threads)
+    contenders: Contenders = {}
+    pairs = []
     for backend in arguments.backends:
-        ours = partial(on_infermux, prompt, model=MODEL, backend=backend, weights="int8", threads=threads)
-        results = interleave({f"infermux `{backend}`": ours, **peers[backend]}, arguments.rounds)
-        rows += comparison(results)
-    print_table(["Library", *COMPARISON_COLUMNS], rows)
+        ours, vendors = f"infermux `{backend}`", vendors_of(backend, model, prompt, threads)
+        set_up = partial(on_infermux, prompt, model=model, backend=backend, weights="int8", threads=threads)
+        contenders |= {ours: set_up, **vendors}
+        pairs += [(ours, peer) for peer in (*vendors, *llamas)]
+    results = interleave({**contenders, **llamas, "memory": partial(on_memory, threads)}, arguments.rounds)
+
+    memory, parameters = results.pop("memory"), count_parameters(checkpoint(model))
+    bandwidth = median(memory, "bytes_a_second")
+    rows = []
+    for name, rounds in results.items():
+        by_round = zip(rounds, memory, strict=True)
+        share = statistics.median(parameters * 1000 / a["tpot"] / b["bytes_a_second"] for a, b in by_round)
+        rows.append([name, f"{median(rounds, 'total'):.0f}", *speeds(rounds), f"{share:.0%}"])
+    print_heading(arguments)
+    print(
+        f"Memory reads at {bandwidth / 1e9:.1f} GB/s. At a byte for each of {parameters / 1e6:.0f} million "
+        f"weights, that allows {bandwidth / parameters:.0f} tokens/s.\n"
+    )
+    print_table(["Library", "Request, ms", "Tokens/s", "First token, ms", "Share of that limit"], rows)
+    print_table(["Ours", "Peer", *RATIO_COLUMNS], [[a, b, *ratios(results[a], results[b])] for a, b in pairs])
 
 
 if __name__ == "__main__":

@@ -1,0 +1,33 @@
+"""The ways to run each peer in int8. The fastest of them is the one to beat."""
+
+from collections.abc import Callable
+from functools import partial
+
+from contenders import on_llama_cpp, on_onnxruntime_genai, on_openvino_genai
+from exports import genai_export, gguf_export, intel_export
+from harness import Trial
+
+Contenders = dict[str, Callable[[], Trial]]
+
+
+def vendors_of(backend: str, model: str, prompt: list[int], threads: int) -> Contenders:
+    if backend == "onnxruntime":
+        return {
+            f"onnxruntime-genai, {name} export": partial(
+                on_onnxruntime_genai, prompt, genai_export(model, tuned=tuned), threads
+            )
+            for name, tuned in (("tuned", True), ("default", False))
+        }
+    if backend == "openvino":
+        return {
+            f"openvino-genai, {name}": partial(on_openvino_genai, prompt, intel_export(model), threads, kind)
+            for name, kind in (("paged", "PA"), ("stateful", "SDPA"))
+        }
+    return {}
+
+
+def llama_cpp(model: str, prompt: list[int], threads: int) -> Contenders:
+    return {
+        f"llama.cpp Q8_0, {name} attention": partial(on_llama_cpp, prompt, gguf_export(model), threads, flash)
+        for name, flash in (("flash", True), ("plain", False))
+    }
