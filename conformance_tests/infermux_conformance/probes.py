@@ -9,7 +9,7 @@ from infermux.plugin import CacheSpec, Step
 
 
 def decoder_of(engine):
-    return engine._caches.decoder
+    return engine._decoding.caches.decoder
 
 
 class Driver:

@@ -1,15 +1,18 @@
 """What applications see of any backend."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+import os
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Protocol, Self, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
-from infermux.contract.results import Chunk, EngineInfo, Message, Response
+from infermux.contract.results import Chunk, EngineInfo, Message, Response, ToolCall
 
 Floats = NDArray[np.float32]
+#: Text, or a list of text and images: a `pathlib.Path`, a file's bytes, a PIL image, an array or a `Picture`.
+Content = str | Sequence[object] | None
 #: Called as `(stage, done, total)` during downloads and conversions. A `total` of 0 is unknown.
 Progress = Callable[[str, int, int], object]
 
@@ -95,8 +98,19 @@ class Session(Protocol):
     def add_tokens(self, ids: Iterable[int]) -> None:
         """Add raw token ids."""
 
-    def add_message(self, role: str, content: str | Sequence[str]) -> None:
-        """Add a chat turn through the model's template. Control tokens in `content` stay text."""
+    def add_message(
+        self,
+        role: str,
+        content: Content,
+        *,
+        tool_calls: Iterable[ToolCall | Mapping[str, Any]] | None = None,
+        tool_call_id: str | None = None,
+        reasoning: str | None = None,
+    ) -> None:
+        """Add a chat turn through the model's template. Control tokens in it stay text."""
+
+    def add_messages(self, messages: Iterable[Message]) -> None:
+        """`add_message` for each, but all or none, and with one pass of the template."""
 
     def prefill(self) -> None:
         """Compute what has been added now, instead of in the next `predict`."""
@@ -128,6 +142,9 @@ class Session(Protocol):
     def next_logprobs(self, ids: Iterable[int]) -> Floats:
         """Log-probabilities `[len(ids), vocabulary]` of what follows each of up to 1,024 `ids`."""
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the history, options and random state to a file, for `Engine.restore_session`."""
+
     def close(self) -> None:
         """Cancel any call, wait for the running step and free the cache. It may be done twice."""
 
@@ -150,6 +167,9 @@ class Engine(Protocol):
 
     def create_session(self, **options: Any) -> Session:
         """An empty session."""
+
+    def restore_session(self, path: str | os.PathLike[str]) -> Session:
+        """A session that was saved on any backend, from a model with this one's tokenizer."""
 
     def close(self) -> None:
         """Close every session and free the model. It may be done twice."""

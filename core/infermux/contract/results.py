@@ -65,6 +65,21 @@ class Message:
     #: In a tool's result, the call that it answers.
     tool_call_id: str | None = None
 
+    @property
+    def parts(self) -> tuple[str | Picture, ...]:
+        """`content`, always as parts."""
+        return (self.content,) if isinstance(self.content, str) else self.content
+
+    @property
+    def pictures(self) -> list[Picture]:
+        """The images of `content`."""
+        return [part for part in self.parts if isinstance(part, Picture)]
+
+    @property
+    def text(self) -> str:
+        """`content` without its images."""
+        return "".join(part for part in self.parts if isinstance(part, str))
+
 
 @attrs.frozen(kw_only=True)
 class TokenLogprob:

@@ -42,6 +42,9 @@ class EngineSettings:
     num_decode_steps_per_sync: int = setting(1, "Decode steps between hand-overs to the caller.", minimum=1)
     max_top_k: int | None = setting(None, "Refuse a larger top_k, and use this one by default.", minimum=1)
     supported_lora_ranks: tuple[int, ...] = setting((), "An adapter rank that sessions may bring.")
+    image_longest_edge: int | None = setting(
+        None, "Pixels that a picture is scaled to; fewer make fewer tiles.", minimum=1, maximum=4096
+    )
     num_draft_tokens: int = setting(0, "The most tokens to guess ahead; 0 is off.", minimum=0, maximum=32)
     draft_model: str | None = setting(
         None, "A smaller model that guesses. Default: the session's own tokens."

@@ -1,20 +1,27 @@
 """Answers the jobs' queries: decides whose tokens go into each `forward`, within the limits."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from infermux.contract.errors import CacheFullError, InferenceError
 from infermux.contract.results import Feature
 from infermux.engine.caches import Caches, Query, Slot
+from infermux.engine.prefixes import PrefixCache
 from infermux.engine.scheduler import Running, Scheduler
+
+# The most tokens of one prompt in a step while replies are running, which wait for that step.
+_SHARED_PREFILL = 64
 
 
 class BatchingScheduler(Scheduler):
     """When memory is short, older jobs win, so that one always makes progress."""
 
-    def __init__(self, caches: Caches, step_tokens: int) -> None:
-        super().__init__(caches.close)
+    def __init__(
+        self, caches: Caches, prefixes: PrefixCache, step_tokens: int, close_runtime: Callable[[], object]
+    ) -> None:
+        super().__init__(close_runtime)
+        self._prefixes = prefixes
         self._caches = caches
         self._step_tokens = step_tokens
         self._max_sequences = caches.info.max_sequences if Feature.BATCH in caches.info.features else 1
@@ -25,6 +32,13 @@ class BatchingScheduler(Scheduler):
         super().advance()
         if work := self._pick():
             self._forward(work)
+
+    def _ask(self, running: Running) -> Sequence[Query]:
+        queries = super()._ask(running)
+        for query in queries:
+            if query.is_prompt:
+                self._prefixes.lend(query, [query.slot for other in self._running for query in other.queries])
+        return queries
 
     def _finish(self, running: Running, error: BaseException | None = None) -> None:
         self._crowded = False
@@ -39,6 +53,10 @@ class BatchingScheduler(Scheduler):
         work: list[tuple[Running, Query, int]] = []
         picked: set[Slot] = set()
         room, reserved = self._step_tokens, 0
+        is_replying = any(not query.is_prompt for running in self._running for query in running.queries)
+        most_of_a_prompt = (
+            _SHARED_PREFILL if is_replying and not self._caches.info.prefill_from_zero else room
+        )
         for rank in [0] if self._crowded and by_age else turns:
             running, query = by_age[rank]
             if len(work) == self._max_sequences or not room:
@@ -48,6 +66,8 @@ class BatchingScheduler(Scheduler):
                 missing = len(query.ids) - len(query.slot.ids)
                 # The wanted rows must all be in the last step.
                 count = missing if missing <= room else min(room, missing - query.rows)
+                if query.is_prompt:
+                    count = min(count, most_of_a_prompt)
                 if self._caches.info.prefill_from_zero and query.slot.ids:
                     count = min(count, 1)
                 protected = picked.union(older.slot for _, older in by_age[: rank + 1])

@@ -8,22 +8,45 @@ from typing import Any
 import attrs
 import numpy as np
 
-from infermux.contract.decoder import Cache, CacheSpec, Decoder, Step
+from infermux.contract.decoder import Adapter, Cache, CacheSpec, Decoder, Embeddings, Step
 from infermux.contract.errors import CacheFullError, InferenceError, reraised_as
 from infermux.contract.protocols import Floats
 from infermux.contract.results import Feature
 from infermux.engine.history import common_prefix
 
 
-@attrs.define(eq=False)
+@attrs.frozen
+class ImageRow:
+    """A token whose embedding is a row of a picture's. It equals no other picture's."""
+
+    digest: str
+    index: int
+    row: Floats = attrs.field(eq=False)
+    token_id: int = attrs.field(eq=False)
+
+
+#: What a position of a cache was computed from.
+Key = int | ImageRow
+
+
+@attrs.define(eq=False, kw_only=True)
 class Slot:
     """The worker's view of one sequence."""
 
+    adapter: Adapter | None = None
+    is_long: bool = False
     cache: Cache | None = None
-    ids: list[int] = attrs.Factory(list)
-    #: `[1, vocabulary]` after the last of `ids`, if it is known.
-    logits: Floats | None = None
+    ids: list[Key] = attrs.Factory(list)
+    #: `[1, vocabulary]` after the latest prompt, which is the first `prompt_length` of `ids`.
+    prompt_logits: Floats | None = None
+    prompt_length: int = 0
     last_used: int = 0
+    #: Its session has closed, and the prefix cache keeps it.
+    is_closed: bool = False
+
+    def is_like(self, other: "Slot") -> bool:
+        """Whether the same ids give both the same cache."""
+        return self.adapter is other.adapter and self.is_long == other.is_long
 
 
 @attrs.define(eq=False)
@@ -31,8 +54,11 @@ class Query:
     """Asks for the logits after each of the last `rows` of `ids`."""
 
     slot: Slot
-    ids: list[int]
+    ids: list[Key]
     rows: int = 1
+    is_prompt: bool = False
+    #: The length of the whole sequence, where `ids` are only its start.
+    horizon: int = 0
     logits: Floats | None = None
     #: How many of `ids` the cache already held.
     reused: int | None = None
@@ -42,38 +68,69 @@ class Query:
 class Caches:
     """Every method runs on the worker."""
 
-    def __init__(self, decoder: Decoder[Any], *, backend: str, max_tokens: int, max_bytes: int) -> None:
+    def __init__(
+        self,
+        decoder: Decoder[Any],
+        *,
+        backend: str,
+        max_tokens: int,
+        max_bytes: int,
+        short_context: int | None,
+    ) -> None:
+        """A sequence of more than `short_context` tokens needs a cache made for `long_context`."""
         self.info = decoder.info
         self.max_tokens = max_tokens
         self.decoder = decoder
         self._failure = f"The {backend} backend failed"
         self._token_budget = max_bytes // max(1, self.info.cache_bytes_per_token)
-        self._slots: set[Slot] = set()  # Those with a cache.
+        self._short_context = short_context or max_tokens
+        #: Those with a cache.
+        self.slots: set[Slot] = set()
         self._clock = itertools.count(1)
 
     def align(self, query: Query) -> None:
         """Cut the slot back to what `query` can use, or answer it if nothing is left to compute."""
         slot = query.slot
         slot.last_used = next(self._clock)
-        if query.rows == 1 and slot.logits is not None and slot.ids == query.ids:
-            query.logits = slot.logits
-        elif (usable := min(common_prefix(slot.ids, query.ids), len(query.ids) - query.rows)) < len(slot.ids):
-            self._truncate(slot, usable)
+        self.choose_context(query)
+        shared = common_prefix(slot.ids, query.ids)
+        if (
+            query.rows == 1
+            and slot.prompt_logits is not None
+            and shared == len(query.ids) == slot.prompt_length
+        ):
+            query.logits = slot.prompt_logits
+        elif (usable := min(shared, len(query.ids) - query.rows)) < len(slot.ids):
+            self.truncate(slot, usable)
         if query.reused is None:
             if self.info.prefill_from_zero and self._restart_pays(query):
                 self.release(slot)
-            query.reused = len(slot.ids)
+            query.reused = min(len(slot.ids), len(query.ids))
+
+    def choose_context(self, query: Query) -> None:
+        is_long = max(len(query.ids), query.horizon) > self._short_context
+        if query.slot.is_long != is_long:
+            self.release(query.slot)
+            query.slot.is_long = is_long
+
+    def room_in_context(self, length: int) -> int:
+        """How many tokens can follow `length` before the cache is full, or must be made anew."""
+        return (self._short_context if length <= self._short_context else self.max_tokens) - length
 
     def make_room(self, tokens: int, protected: Collection[Slot]) -> bool:
         """Evict others until `tokens` more fit the budget, or say that they cannot."""
         if sum(len(slot.ids) for slot in protected) + tokens > self._token_budget:
             return False
-        while sum(len(slot.ids) for slot in self._slots) + tokens > self._token_budget:
+        while sum(len(slot.ids) for slot in self.slots) + tokens > self._token_budget:
             self.evict_one(protected)
         return True
 
     def evict_one(self, protected: Collection[Slot]) -> bool:
-        victim = min(self._slots.difference(protected), key=lambda slot: slot.last_used, default=None)
+        victim = min(
+            self.slots.difference(protected),
+            key=lambda slot: (not slot.is_closed, slot.last_used),
+            default=None,
+        )
         if victim:
             self.release(victim)
         return victim is not None
@@ -89,38 +146,64 @@ class Caches:
                 self._accept(query, step, logits)
         return seconds
 
-    def fork(self, source: Slot, target: Slot) -> None:
+    def fork(self, source: Slot, target: Slot, protected: Collection[Slot] = ()) -> None:
         """Give the empty `target` a copy of `source`'s cache where that can be done."""
-        if source.cache is None or Feature.FORK not in self.info.features:
+        if (
+            source.cache is None
+            or Feature.FORK not in self.info.features
+            or source.adapter is not target.adapter
+        ):
             return
-        while target.cache is None and self.make_room(len(source.ids), {source}):
+        while target.cache is None and self.make_room(len(source.ids), {source, *protected}):
             try:
                 with reraised_as(InferenceError, self._failure):
                     target.cache = source.cache.fork()
             except CacheFullError:
-                if not self.evict_one({source}):
+                if not self.evict_one({source, *protected}):
                     return
             else:
-                target.ids, target.logits, target.last_used = (
-                    list(source.ids),
-                    source.logits,
-                    next(self._clock),
-                )
-                self._slots.add(target)
+                self._describe_as(source, target)
+
+    def move(self, source: Slot, target: Slot) -> None:
+        """Give the empty `target` the cache of `source`."""
+        target.cache, source.cache = source.cache, None
+        self._describe_as(source, target)
+        self.release(source)
+
+    def truncate(self, slot: Slot, length: int) -> None:
+        """Keep at most `length` tokens: none, where the decoder cannot rewind."""
+        kept = 0
+        try:
+            if slot.cache is not None and length and Feature.REWIND in self.info.features:
+                with reraised_as(InferenceError, self._failure):
+                    kept = slot.cache.truncate(length)
+        finally:
+            if 0 < kept <= length:
+                del slot.ids[kept:]
+                if kept < slot.prompt_length:
+                    slot.prompt_logits = None
+            else:
+                self.release(slot)
 
     def release(self, slot: Slot) -> None:
-        cache, slot.cache, slot.ids, slot.logits = slot.cache, None, [], None
-        self._slots.discard(slot)
+        cache, slot.cache, slot.ids, slot.prompt_logits = slot.cache, None, [], None
+        self.slots.discard(slot)
         if cache is not None:
             with reraised_as(InferenceError, self._failure):
                 cache.close()
 
     def close(self) -> None:
-        for slot in list(self._slots):
+        for slot in list(self.slots):
             self.release(slot)
         with reraised_as(InferenceError, self._failure):
             self.decoder.close()
         del self.decoder
+
+    def _describe_as(self, source: Slot, target: Slot) -> None:
+        target.ids, target.is_long = list(source.ids), source.is_long
+        target.prompt_logits, target.prompt_length = source.prompt_logits, source.prompt_length
+        source.last_used, target.last_used = next(self._clock), next(self._clock)
+        self.slots.add(target)
 
     def _restart_pays(self, query: Query) -> bool:
         """Whether one step from position zero gets further than the cache is, or feeding single tokens."""
@@ -130,32 +213,30 @@ class Caches:
     def _step(self, query: Query, count: int) -> Step[Cache]:
         slot = query.slot
         if slot.cache is None:
-            slot.cache = self.decoder.new_cache(CacheSpec(max_tokens=self.max_tokens))
-            self._slots.add(slot)
+            spec = CacheSpec(max_tokens=self.max_tokens, adapter=slot.adapter, long_context=slot.is_long)
+            slot.cache = self.decoder.new_cache(spec)
+            self.slots.add(slot)
         end = len(slot.ids) + count
         rows = query.rows if end == len(query.ids) else 0
-        return Step(cache=slot.cache, tokens=query.ids[len(slot.ids) : end], logit_rows=rows)
+        keys = query.ids[len(slot.ids) : end]
+        images = {at: key.row for at, key in enumerate(keys) if isinstance(key, ImageRow)}
+        return Step(
+            cache=slot.cache,
+            tokens=[key.token_id if isinstance(key, ImageRow) else key for key in keys],
+            logit_rows=rows,
+            embeddings=Embeddings(positions=list(images), rows=np.stack(list(images.values())))
+            if images
+            else None,
+        )
 
     def _accept(self, query: Query, step: Step[Cache], logits: Floats) -> None:
-        query.slot.ids.extend(step.tokens)
-        query.slot.logits = None
+        slot = query.slot
+        slot.ids += query.ids[len(slot.ids) : len(slot.ids) + len(step.tokens)]
         if step.logit_rows:
             if logits.shape != (expected := (step.logit_rows, self.info.vocab_size)):
                 raise InferenceError(
                     f"{self._failure}: it gave logits of shape {logits.shape}, not {expected}."
                 )
             query.logits = np.array(logits, np.float32)  # The decoder may reuse its buffer.
-            query.slot.logits = query.logits if step.logit_rows == 1 else None
-
-    def _truncate(self, slot: Slot, length: int) -> None:
-        kept = 0
-        try:
-            if slot.cache is not None and length and Feature.REWIND in self.info.features:
-                with reraised_as(InferenceError, self._failure):
-                    kept = slot.cache.truncate(length)
-        finally:
-            if 0 < kept <= length:
-                del slot.ids[kept:]
-                slot.logits = None
-            else:
-                self.release(slot)
+            if query.is_prompt:
+                slot.prompt_logits, slot.prompt_length = query.logits, len(slot.ids)

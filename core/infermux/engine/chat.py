@@ -7,28 +7,22 @@ import attrs
 
 from infermux.contract.errors import InputError
 from infermux.contract.results import Message
+from infermux.contract.vision import Picture
 from infermux.engine.history import History, Reply
-from infermux.text.encoding import control_text, encode_escaped, escape
+from infermux.engine.turns import Generated, Turn
+from infermux.text.calls import Tool, name_of
+from infermux.text.encoding import decoder_with, encode_escaped, escape_all
+from infermux.text.replies import END_THINK, THINK, ReplyFormat
 from infermux.text.template import ChatTemplate
 
-# How much of the text before a reply is kept to find the reply in later renders.
-_LEAD_CHARACTERS = 8
-
-
-@attrs.frozen(kw_only=True)
-class Turn:
-    message: Message
-    #: The content as the template gets it, with control tokens hidden.
-    escaped: str
-    #: Set on a reply that the model generated.
-    ids: tuple[int, ...] | None = None
-    lead: str = ""
-    is_open: bool = False
+# Enough of a prompt's end to see whether it opens or closes the reasoning.
+_LEAD_CHARACTERS = 24
 
 
 @attrs.frozen(kw_only=True)
 class ChatHistory(History):
     template: ChatTemplate
+    tools: tuple[Tool, ...] = ()
     turns: tuple[Turn, ...] = ()
     #: Where the generated turns lie in `ids`, by index. One that the template rewrote is absent.
     spans: Mapping[int, tuple[int, int]] = attrs.Factory(dict)
@@ -40,36 +34,71 @@ class ChatHistory(History):
         return [turn.message for turn in self.turns]
 
     @property
-    def open_reply(self) -> Sequence[int]:
-        return (self.turns[-1].ids or ()) if self.turns and self.turns[-1].is_open else ()
+    def pictures(self) -> list[Picture]:
+        return [picture for turn in self.turns for picture in turn.message.pictures]
 
-    def with_message(self, message: Message) -> Self:
-        turn = Turn(message=message, escaped=escape(self.tokenizer, message.content))
-        return self._built((*self.turns, turn))
+    @property
+    def image_positions(self) -> list[int]:
+        """Where in `ids` the pictures' rows stand."""
+        token = self.template.vision.token_id if self.template.vision else None
+        found = (at for at, other in enumerate(self.ids) if other == token)
+        return [at for at in found if not any(start <= at < end for start, end in self.spans.values())]
+
+    @property
+    def open_reply(self) -> Sequence[int]:
+        return self._open.ids if self._open else ()
+
+    @property
+    def open_text(self) -> str:
+        return self._open.text if self._open else ""
+
+    @property
+    def reply_format(self) -> ReplyFormat:
+        if self._open:
+            return self.format_after(self._open.lead, len(self.turns) - 1)
+        return self.format_after(self.lead or "", len(self.turns))
+
+    def format_after(self, lead: str, position: int) -> ReplyFormat:
+        is_reasoner = END_THINK in self.template.source or len(self.tokenizer.encode(END_THINK)) == 1
+        return ReplyFormat(
+            reads_thoughts=True,
+            is_thinking=lead.rstrip().endswith(THINK),
+            may_think=is_reasoner and not lead.rstrip().endswith(END_THINK),
+            calls=self.template.call_format if self.tools else None,
+            tool_names=[name_of(tool) for tool in self.tools],
+            position=position,
+        )
+
+    def with_messages(self, messages: Sequence[Message]) -> Self:
+        return self._built((*self.turns, *(Turn.of(self.tokenizer, message) for message in messages)))
 
     def with_template(self, template: ChatTemplate) -> Self:
         return attrs.evolve(self, template=template)._built(self.turns)
+
+    def with_tools(self, tools: tuple[Tool, ...]) -> Self:
+        return self if tools == self.tools else attrs.evolve(self, tools=tools)._built(self.turns)
 
     def awaiting_reply(self) -> Self:
         return self if self.open_reply or self.lead is not None else self._rendered(self.turns, prompt=True)
 
     def with_reply(self, reply: Reply) -> Self:
-        turns, text, lead = self.turns, reply.text, self.lead or ""
-        if self.open_reply:
-            turns, text, lead = turns[:-1], turns[-1].message.content + text, turns[-1].lead
-        turn = self._generated(text, (*self.open_reply, *reply.ids), lead, is_open=not reply.finished)
+        turns, lead = (self.turns[:-1], self._open.lead) if self._open else (self.turns, self.lead or "")
+        generated = Generated(
+            text=self.open_text + reply.text,
+            ids=(*self.open_reply, *reply.ids),
+            lead=lead,
+            is_open=not reply.finished,
+        )
         ids = [*self.ids, *reply.ids]
         spans = {**self.spans, len(turns): (len(self.ids) - len(self.open_reply), len(ids))}
-        return self._with_ids(ids, turns=(*turns, turn), spans=spans, lead=None, settled=len(ids))
+        turns = (*turns, self._turn(generated, reply.format))
+        return self._with_ids(ids, turns=turns, spans=spans, lead=None, settled=len(ids))
 
     def first_tokens(self, length: int) -> Self:
         kept = self.ids[:length]
         for index, (start, end) in self.spans.items():
             if start < length <= end:
-                turn, ids = self.turns[index], tuple(kept[start:])
-                if length < end:
-                    text = self.tokenizer.decode(ids).rstrip("\ufffd")
-                    turn = self._generated(text, ids, turn.lead, is_open=True)
+                turn = self.turns[index] if length == end else self._cut(index, kept[start:])
                 spans = {i: span for i, span in self.spans.items() if i < index} | {index: (start, length)}
                 return self._with_ids(kept, turns=(*self.turns[:index], turn), spans=spans, lead=None)
         nearest = 0
@@ -87,24 +116,34 @@ class ChatHistory(History):
             f"Use rewind({nearest}), or rewind(messages=...)."
         )
 
+    @property
+    def _open(self) -> Generated | None:
+        generated = self.turns[-1].generated if self.turns else None
+        return generated if generated and generated.is_open and generated.ids else None
+
     def _keeping(self, indices: Sequence[int]) -> Self:
         return self._built(tuple(self.turns[index] for index in indices))
 
-    def _generated(self, text: str, ids: tuple[int, ...], lead: str, *, is_open: bool) -> Turn:
-        message = Message(role="assistant", content=text)
-        return Turn(
-            message=message, escaped=escape(self.tokenizer, text), ids=ids, lead=lead, is_open=is_open
-        )
+    def _turn(self, generated: Generated, format: ReplyFormat) -> Turn:
+        message = format.message(generated.text, is_whole=not generated.is_open)
+        return Turn.of(self.tokenizer, message, generated, format.markers)
+
+    def _cut(self, index: int, ids: list[int]) -> Turn:
+        whole = self.turns[index].generated
+        assert whole is not None
+        format = self.format_after(whole.lead, index)
+        text = decoder_with(self.tokenizer, format.markers)(ids).rstrip("\ufffd")
+        return self._turn(attrs.evolve(whole, text=text, ids=tuple(ids), is_open=True), format)
 
     def _built(self, turns: tuple[Turn, ...]) -> Self:
         """The history as it stands when `turns` have just been added or generated."""
         if not turns:
             return self._with_ids([], turns=(), spans={}, lead=None)
         last = turns[-1]
-        if last.ids is None:
+        if last.generated is None:
             return self._rendered_if_possible(turns, prompt=last.message.role not in ("assistant", "system"))
         before = self._rendered(turns[:-1], prompt=True)
-        ids = [*before.ids, *last.ids]
+        ids = [*before.ids, *last.generated.ids]
         spans = {**before.spans, len(turns) - 1: (len(before.ids), len(ids))}
         return self._with_ids(ids, turns=turns, spans=spans, lead=None)
 
@@ -118,8 +157,11 @@ class ChatHistory(History):
             return self._with_ids([], turns=turns, spans={}, lead=None)
 
     def _rendered(self, turns: tuple[Turn, ...], *, prompt: bool) -> Self:
-        messages = [attrs.evolve(turn.message, content=turn.escaped) for turn in turns]
-        text = self.template.render(messages, add_generation_prompt=prompt)
+        text = self.template.render(
+            [turn.escaped for turn in turns],
+            tools=escape_all(self.tokenizer, self.tools),
+            add_generation_prompt=prompt,
+        )
         ids: list[int] = []
         spans = {}
         cursor = passed = 0  # What is encoded, and what is known to belong to earlier turns.
@@ -129,34 +171,14 @@ class ChatHistory(History):
             ids.extend(added if ids or not added else self._begun(added))
 
         for index, turn in enumerate(turns):
-            if found := self._find_reply(turn, text, max(cursor, passed)):
+            if found := turn.find_reply(self.tokenizer, text, passed):
                 start, end, reply_ids = found
                 encode(text[cursor:start])
                 spans[index] = (len(ids), len(ids) + len(reply_ids))
                 ids.extend(reply_ids)
-                cursor = end
-            elif turn.message.role != "system":  # Some templates move that one.
-                at = text.find(content := turn.escaped.strip(), max(cursor, passed))
-                # The next reply's lead may reach back into this text.
-                passed = max(passed, at + len(content) - _LEAD_CHARACTERS if at >= 0 else 0, at)
+                cursor = passed = end
+            else:
+                passed = turn.skip(text, passed)
         encode(text[cursor:])
         lead = text[-_LEAD_CHARACTERS:] if prompt else None
         return self._with_ids(ids, turns=turns, spans=spans, lead=lead)
-
-    def _find_reply(self, turn: Turn, text: str, cursor: int) -> tuple[int, int, Sequence[int]] | None:
-        """Where a generated turn stands unchanged in `text`, and the ids that spell that stretch."""
-        if not turn.ids:
-            return None
-        for space in ("", " "):  # Templates for SentencePiece write the space that decoding strips.
-            at = text.find(turn.lead + space + turn.escaped, cursor)
-            if at < 0:
-                continue
-            start = at + len(turn.lead)
-            end = start + len(space + turn.escaped)
-            if turn.ids[-1] not in self.tokenizer.eos_ids:
-                return start, end, turn.ids
-            closing = control_text(self.tokenizer, turn.ids[-1])
-            if closing and text.startswith(closing, end):
-                return start, end + len(closing), turn.ids
-            return start, end, turn.ids[:-1]  # The template closes the turn in its own way.
-        return None

@@ -8,16 +8,25 @@ import attrs
 
 from infermux.contract.backend import LoadRequest
 from infermux.contract.decoder import Decoder, DecoderInfo
-from infermux.contract.errors import ConfigError
+from infermux.contract.errors import ConfigError, ModelError, UnsupportedFeatureError
+from infermux.contract.metrics import VLMPerfMetrics
+from infermux.contract.protocols import Engine
 from infermux.contract.results import Feature
 from infermux.contract.settings import Request, SessionOptions
 from infermux.engine.batching import BatchingScheduler
 from infermux.engine.caches import Caches
 from infermux.engine.decoder_session import DecoderSession
-from infermux.engine.engine import BaseEngine, Runtime, fit_max_num_tokens
+from infermux.engine.decoding import MAX_ROWS_A_STEP, Decoding
+from infermux.engine.drafts import Drafter, LookupDrafter, ModelDrafter
+from infermux.engine.engine import RUNTIME_SETTINGS, BaseEngine, Runtime, fit_max_num_tokens
+from infermux.engine.prefixes import PrefixCache
 from infermux.engine.scheduler import Scheduler
-from infermux.engine.scoring import MAX_ROWS_A_STEP
+from infermux.models.adapter import AdapterReader
+from infermux.models.rope import long_context_after
+from infermux.models.vision import open_vision
 from infermux.text.assets import TextAssets, read_text_assets
+from infermux.text.constraint import GrammarCompiler
+from infermux.text.tokenizer import fingerprint
 
 
 class DecoderEngine(BaseEngine):
@@ -29,12 +38,7 @@ class DecoderEngine(BaseEngine):
 
     session_type = DecoderSession
     supported = frozenset(
-        {
-            *attrs.fields_dict(SessionOptions),
-            *attrs.fields_dict(Request),
-            "kv_cache_bytes",
-            "sequence_batch_size",
-        }
+        {*attrs.fields_dict(SessionOptions), *attrs.fields_dict(Request), *RUNTIME_SETTINGS}
     )
 
     def __init__(
@@ -46,36 +50,91 @@ class DecoderEngine(BaseEngine):
 
     def open(self, request: LoadRequest) -> Runtime:
         self._assets = assets = self._given_assets or read_text_assets(request.model)
-        decoder = self._open_decoder()
-        del self._open_decoder  # It may hold the weights, which `close` must free.
-        info = decoder.info
-        with ExitStack() as on_failure:
-            on_failure.callback(decoder.close)
-            per_token = max(1, info.cache_bytes_per_token)
-            budget = f"kv_cache_bytes = {request.kv_cache_bytes}, at {per_token} a token,"
-            bounds = {
-                f"the cache of {request.backend}": info.capacity,
-                budget: request.kv_cache_bytes // per_token,
-            }
-            max_tokens = fit_max_num_tokens(request, assets.window, bounds)
-            self._step_tokens = _step_tokens(request, info)
-            on_failure.pop_all()
-        self._caches = Caches(
-            decoder, backend=request.backend, max_tokens=max_tokens, max_bytes=request.kv_cache_bytes
-        )
+        self._adapters = AdapterReader(request)
+        with ExitStack() as resources:
+            if request.draft is not None:
+                resources.callback(request.draft.close)
+            decoder = self._open_decoder()
+            del self._open_decoder  # It may hold the weights, which `close` must free.
+            with ExitStack() as on_failure:
+                on_failure.callback(decoder.close)
+                caches = _caches(request, decoder, assets.window)
+                on_failure.pop_all()
+            resources.callback(caches.close)
+            self._vision = open_vision(request) if Feature.INPUT_EMBEDDINGS in caches.info.features else None
+            if self._vision is not None:
+                resources.callback(self._vision.close)
+                self._metrics_type = VLMPerfMetrics
+            self._assemble(request, caches)
+            return Runtime(
+                weights=caches.info.weights,
+                window=caches.max_tokens,
+                close=resources.pop_all().close,
+                tokenizer=assets.tokenizer,
+                vocab_size=caches.info.vocab_size,
+                features={*caches.info.features, Feature.TOKEN_IDS, Feature.LOGITS},
+                sampling_defaults=assets.sampling_defaults,
+            )
+
+    def _assemble(self, request: LoadRequest, caches: Caches) -> None:
+        settings, info = request.settings, caches.info
+        self._step_tokens = _step_tokens(request, info)
         multi_row = Feature.MULTI_ROW_LOGITS in info.features and not info.prefill_from_zero
-        self._rows_a_step = min(MAX_ROWS_A_STEP, self._step_tokens) if multi_row else 1
-        return Runtime(
-            weights=info.weights,
-            window=max_tokens,
-            tokenizer=assets.tokenizer,
-            vocab_size=info.vocab_size,
-            features={*info.features, Feature.TOKEN_IDS, Feature.LOGITS},
-            sampling_defaults=assets.sampling_defaults,
+        rows_a_step = min(MAX_ROWS_A_STEP, self._step_tokens) if multi_row else 1
+        lacking = {
+            "supported_lora_ranks": Feature.LORA not in info.features and "takes no adapters for this model",
+            "num_draft_tokens": settings.num_draft_tokens >= rows_a_step
+            and f"can check {rows_a_step - 1} drafted tokens in a step here",
+            "image_longest_edge": self._vision is None and "does not see images with this model",
+        }
+        for name, cause in lacking.items():
+            if cause and getattr(settings, name):
+                raise UnsupportedFeatureError(
+                    f"{name} is set, but {request.backend} on {request.device.name} {cause}."
+                )
+        kept_bytes = settings.prefix_cache_bytes
+        self._prefixes = PrefixCache(
+            caches, request.kv_cache_bytes // 4 if kept_bytes is None else kept_bytes
+        )
+        self._decoding = Decoding(
+            caches=caches,
+            grammars=GrammarCompiler(self._assets.tokenizer, info.vocab_size),
+            rows_a_step=rows_a_step,
+            num_draft_tokens=settings.num_draft_tokens,
+            new_drafter=LookupDrafter if request.draft is None else self._drafters_of(request.draft, info),
+        )
+
+    def _drafters_of(self, draft: Engine, info: DecoderInfo) -> Callable[[], Drafter]:
+        if not isinstance(draft, DecoderEngine):
+            raise UnsupportedFeatureError(
+                f"The {draft.info.backend} backend hides its logits, so it cannot draft."
+            )
+        if fingerprint(draft.tokenizer) != fingerprint(self._assets.tokenizer):
+            raise ModelError(
+                f"The draft model {draft.info.model} must have the main model's tokenizer, and has another."
+            )
+        return lambda: ModelDrafter(
+            draft._worker, draft._prefixes, max_tokens=draft.info.max_num_tokens, width=info.vocab_size
         )
 
     def _scheduler(self, runtime: Runtime) -> Scheduler:
-        return BatchingScheduler(self._caches, self._step_tokens)
+        return BatchingScheduler(self._decoding.caches, self._prefixes, self._step_tokens, runtime.close)
+
+
+def _caches(request: LoadRequest, decoder: Decoder[Any], window: int | None) -> Caches:
+    per_token = max(1, decoder.info.cache_bytes_per_token)
+    bounds = {
+        f"the cache of {request.backend}": decoder.info.capacity,
+        f"kv_cache_bytes = {request.kv_cache_bytes}, at {per_token} a token,": request.kv_cache_bytes
+        // per_token,
+    }
+    return Caches(
+        decoder,
+        backend=request.backend,
+        max_tokens=fit_max_num_tokens(request, window, bounds),
+        max_bytes=request.kv_cache_bytes,
+        short_context=long_context_after(request.model.read_json("config.json")),
+    )
 
 
 def _step_tokens(request: LoadRequest, info: DecoderInfo) -> int:

@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 import attrs
 
-from infermux.contract.metrics import GenerationMetrics
+from infermux.contract.metrics import GenerationMetrics, VLMPerfMetrics
 from infermux.contract.protocols import Streamer
-from infermux.contract.results import Candidate, Chunk, FinishReason, Response, TokenLogprob
+from infermux.contract.results import Candidate, Chunk, FinishReason, Response, TokenLogprob, ToolCall
 from infermux.engine.generation import Delta, Plan, Report
 from infermux.engine.history import Reply
 from infermux.engine.jobs import End, Job
@@ -17,6 +17,9 @@ from infermux.text.detokenizer import CONTEXT_TOKENS
 @attrs.define
 class _Delivered:
     texts: list[str] = attrs.Factory(list)
+    reasonings: list[str] = attrs.Factory(list)
+    spellings: list[str] = attrs.Factory(list)
+    tool_calls: list[ToolCall] = attrs.Factory(list)
     ids: list[int] = attrs.Factory(list)
     sampled: list[int] = attrs.Factory(list)
     logprobs: list[TokenLogprob] = attrs.Factory(list)
@@ -34,6 +37,7 @@ class Delivery:
     is_live: bool
     #: False where the backend hides its tokens, and the ids in the reports only count them.
     has_ids: bool
+    metrics_type: type[GenerationMetrics]
     load_time: float
     tokenization: float
     submit: Callable[[Job[Report]], None]
@@ -55,7 +59,8 @@ class Delivery:
         first = self._delivered[0]
         if not first.sampled:
             return None
-        return Reply(text="".join(first.texts), ids=first.ids, finished=first.finish_reason == "stop")
+        finished = first.finish_reason in ("stop", "tool_calls")
+        return Reply(text="".join(first.spellings), format=self.plan.format, ids=first.ids, finished=finished)
 
     @property
     def draws(self) -> int:
@@ -100,9 +105,7 @@ class Delivery:
     def _receive(self, result: Report | End) -> None:
         if isinstance(result, Report):
             self._deltas += result.deltas
-            self._totals.steps += result.steps
-            self._totals.detokenization += result.detokenization
-            self._totals.reused += result.reused
+            self._totals.add_costs(result)
         elif result.error is not None:
             raise result.error
         else:
@@ -116,6 +119,9 @@ class Delivery:
         text, ids = delta.text + delta.remainder, [*delta.ids, *delta.remainder_ids]
         seen = self._delivered[delta.index]
         seen.texts.append(text)
+        seen.reasonings.append(delta.reasoning)
+        seen.spellings.append(delta.spelt)
+        seen.tool_calls += delta.tool_calls
         seen.ids += ids
         seen.sampled += delta.sampled
         seen.logprobs += delta.logprobs
@@ -132,25 +138,39 @@ class Delivery:
         return Chunk(
             text=text,
             token_ids=ids if self.has_ids else None,
+            reasoning=delta.reasoning,
+            tool_calls=delta.tool_calls,
+            logprobs=None if self.plan.request.logprobs is None else delta.logprobs,
             index=delta.index,
             finish_reason=delta.finish_reason,
             done=response is not None,
             response=response,
         )
 
-    def _response(self) -> Response:
+    def _metrics(self) -> GenerationMetrics:
         history, totals = self.plan.history, self._totals
-        metrics = GenerationMetrics.of_call(
+        metrics = self.metrics_type.of_call(
             totals.steps,
             load_time=self.load_time,
             num_input_tokens=history.length - history.settled,
             num_cached_tokens=max(0, totals.reused - history.settled),
+            num_drafted_tokens=totals.drafted,
+            num_accepted_tokens=totals.accepted,
+            grammar_compiler_init_times=totals.grammar_init_times,
         )
+        metrics.raw.grammar_compile_times += totals.grammar_compile_times
         metrics.raw.tokenization_durations.append(self.tokenization)
         metrics.raw.detokenization_durations.append(totals.detokenization)
+        if isinstance(metrics, VLMPerfMetrics):
+            metrics.raw.prepare_embeddings_durations.append(totals.embedding)
+        return metrics
+
+    def _response(self) -> Response:
         candidates = [
             Candidate(
                 text="".join(seen.texts),
+                reasoning="".join(seen.reasonings),
+                tool_calls=seen.tool_calls,
                 token_ids=seen.sampled if self.has_ids else None,
                 finish_reason=seen.finish_reason or "cancelled",
                 logprobs=None if self.plan.request.logprobs is None else seen.logprobs,
@@ -158,4 +178,4 @@ class Delivery:
             for seen in self._delivered
         ]
         first = attrs.asdict(candidates[0], recurse=False)
-        return Response(**first, seed=self.plan.seed, metrics=metrics, candidates=candidates)
+        return Response(**first, seed=self.plan.seed, metrics=self._metrics(), candidates=candidates)

@@ -1,5 +1,7 @@
 """The calls of an `Engine`, written once over a runtime that lives on a worker thread."""
 
+import functools
+import os
 import time
 import weakref
 from abc import ABC, abstractmethod
@@ -9,23 +11,40 @@ from typing import Any, ClassVar, Self
 import attrs
 
 from infermux.contract.backend import LoadRequest
-from infermux.contract.errors import ConfigError, ModelError, UnsupportedFeatureError, reraised_as
+from infermux.contract.errors import (
+    ConfigError,
+    ModelError,
+    SessionFileError,
+    UnsupportedFeatureError,
+    reraised_as,
+)
+from infermux.contract.metrics import GenerationMetrics
 from infermux.contract.protocols import Session, Tokenizer
 from infermux.contract.results import EngineInfo, Feature
-from infermux.contract.settings import EngineSettings, Request, SessionOptions
+from infermux.contract.settings import Request, SessionOptions
 from infermux.engine.planning import Limits
 from infermux.engine.scheduler import Scheduler
 from infermux.engine.session import BaseSession
+from infermux.engine.session_file import read_session
 from infermux.engine.text_only import HiddenTokenizer
 from infermux.engine.worker import Worker
 from infermux.models.conversion import require_weights
+from infermux.text.tokenizer import fingerprint
 
 # For a model that states no window.
 _DEFAULT_WINDOW = 2048
 _OPTIONS = {*attrs.fields_dict(SessionOptions), *attrs.fields_dict(Request)}
 _HANDLED_HERE = {"max_new_tokens", "stop", "num_responses", "on_overflow"}
-_SETTINGS_FOR_THE_RUNTIME = {"kv_cache_bytes": "kv_cache_bytes", "sequence_batch_size": "sequence_batch_size"}
-_SETTINGS_FOR_THE_RUNTIME |= {"max_top_k": "top_k"}
+#: The settings that an engine must name in `supported` to be given.
+RUNTIME_SETTINGS = (
+    "kv_cache_bytes",
+    "prefix_cache_bytes",
+    "sequence_batch_size",
+    "supported_lora_ranks",
+    "image_longest_edge",
+    "num_draft_tokens",
+    "draft_model",
+)
 
 
 @attrs.frozen(kw_only=True)
@@ -50,12 +69,13 @@ class BaseEngine(ABC):
     session_type: ClassVar[type[BaseSession]]
     #: The sampling options, and settings such as `kv_cache_bytes`, that it honours. Others are refused.
     supported: ClassVar[Collection[str]] = ()
+    _metrics_type = GenerationMetrics
 
     def __init__(self, request: LoadRequest) -> None:
         started = time.perf_counter()
         settings = request.settings
-        for name, needs in _SETTINGS_FOR_THE_RUNTIME.items():
-            if needs not in self.supported and getattr(settings, name) != getattr(EngineSettings(), name):
+        for name, needs in ({name: name for name in RUNTIME_SETTINGS} | {"max_top_k": "top_k"}).items():
+            if needs not in self.supported and getattr(settings, name):
                 raise UnsupportedFeatureError(
                     f"The {request.backend} backend has no '{name}'. Leave it unset."
                 )
@@ -85,6 +105,21 @@ class BaseEngine(ABC):
         given = self._limits.parse_options(SessionOptions, options, "create_session")
         return self.session_type(self, SessionOptions(**self._defaults | given))
 
+    def restore_session(self, path: str | os.PathLike[str]) -> Session:
+        self._worker.require_alive()
+        saved = read_session(path)
+        if saved.tokenizer != self._tokenizer_fingerprint:
+            raise SessionFileError(
+                f"{path} was saved from {saved.model}, and {self.info.model} on {self.info.backend} has "
+                "another tokenizer. Load a model with the same one."
+            )
+        capped = {"top_k": self._limits.max_top_k} | saved.options
+        options = self._limits.parse_options(SessionOptions, capped, str(path))
+        session = self.session_type(self, SessionOptions(**options))
+        with reraised_as(SessionFileError, f"{path} is damaged"):
+            session._restore(saved)
+        return session
+
     def close(self) -> None:
         self._worker.stop()
         self._stop.detach()
@@ -94,6 +129,10 @@ class BaseEngine(ABC):
 
     def __exit__(self, *exc_info: object) -> None:
         self.close()
+
+    @functools.cached_property
+    def _tokenizer_fingerprint(self) -> str:
+        return fingerprint(self.tokenizer)
 
     def _scheduler(self, runtime: Runtime) -> Scheduler:
         return Scheduler(runtime.close)
@@ -111,7 +150,7 @@ class BaseEngine(ABC):
             weights=runtime.weights,
             max_num_tokens=fit_max_num_tokens(request, runtime.window, {}),
             threads=request.threads,
-            features=frozenset(runtime.features),
+            features=frozenset({*runtime.features, *([Feature.GRAPH] if request.graph_loader else [])}),
             reason=request.reason,
             skipped=request.skipped,
         )

@@ -2,15 +2,16 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 
 import attrs
 
-from infermux.contract.results import FinishReason, TokenLogprob
+from infermux.contract.results import FinishReason, TokenLogprob, ToolCall
 from infermux.contract.settings import Request
 from infermux.engine.caches import Query
 from infermux.engine.history import History
 from infermux.engine.jobs import Job, Steps
+from infermux.text.replies import ReplyFormat, ReplyReader
 from infermux.text.stops import Release, StopGate
 
 
@@ -24,6 +25,9 @@ class Plan:
     seed: int
     #: How many draws were made earlier under `seed`.
     draws: int
+    format: ReplyFormat
+    #: In llguidance's terms.
+    grammar: str | None
 
 
 @attrs.define(kw_only=True)
@@ -31,9 +35,13 @@ class Delta:
     """What one candidate gained since the last hand-over."""
 
     index: int
-    #: Whole tokens and their text.
+    #: Whole tokens, and their part of the answer.
     text: str = ""
     ids: list[int] = attrs.Factory(list)
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = attrs.Factory(list)
+    #: What `ids` and `remainder_ids` spell, with any markup.
+    spelt: str = ""
     #: The text that a stop string left of the next token, and its encoding.
     remainder: str = ""
     remainder_ids: Sequence[int] = ()
@@ -51,8 +59,30 @@ class Report:
     #: Each step's wall time, time in the runtime, and tokens.
     steps: list[tuple[float, float, int]] = attrs.Factory(list)
     detokenization: float = 0.0
-    #: On the first: how much of the prompt the cache held.
+    drafted: int = 0
+    accepted: int = 0
+    #: The rest is set on the first. How much of the prompt the cache held:
     reused: int = 0
+    embedding: float = 0.0
+    grammar_compile_times: list[float] = attrs.Factory(list)
+    grammar_init_times: dict[str, float] = attrs.Factory(dict)
+
+    def add_costs(self, other: "Report") -> None:
+        self.steps += other.steps
+        self.detokenization += other.detokenization
+        self.drafted += other.drafted
+        self.accepted += other.accepted
+        self.reused += other.reused
+        self.embedding += other.embedding
+        self.grammar_compile_times += other.grammar_compile_times
+        self.grammar_init_times |= other.grammar_init_times
+
+
+@attrs.frozen
+class _Held:
+    token: int
+    spelt: str
+    reasoning: str
 
 
 class Writer(ABC):
@@ -63,9 +93,10 @@ class Writer(ABC):
         self.count = 0
         self._plan = plan
         self._gate = StopGate(plan.request.stop)
+        self._reader = ReplyReader(plan.format, plan.history.open_text)
         self._delta = Delta(index=index)
         # What the gate holds back.
-        self._held: list[int] = []
+        self._held: list[_Held] = []
         self._held_logprobs: list[TokenLogprob] = []
 
     def ask(self) -> Sequence[Query]:
@@ -86,36 +117,50 @@ class Writer(ABC):
 
     def _append(self, token: int, text: str, *, settled: bool = True, is_end: bool = False) -> None:
         self.count += 1
-        self._held.append(token)
-        self._take(self._gate.push(token, text, settled=settled))
-        if not self.finished and (is_end or self.count == self._plan.max_new_tokens):
-            self._end("stop" if is_end else "length")
+        is_over = is_end or self.count == self._plan.max_new_tokens
+        parts = self._reader.push(text, is_over=is_over, is_whole=is_end)
+        self._held.append(_Held(token, text, parts.reasoning))
+        self._take(
+            self._gate.push(token, parts.text, settled=settled and not parts.undecided), parts.undecided
+        )
+        if is_over and not self.finished:
+            self._take(self._gate.flush())
+            self.finished, self._delta.finish_reason = True, "stop" if is_end else "length"
+        if parts.tool_calls:
+            self._delta.tool_calls, self._delta.finish_reason = parts.tool_calls, "tool_calls"
 
-    def _end(self, reason: FinishReason) -> None:
-        self._take(self._gate.flush())
-        self.finished, self._delta.finish_reason = True, reason
-
-    def _take(self, release: Release) -> None:
+    def _take(self, release: Release, undecided: int = 0) -> None:
         delta = self._delta
         delta.text += release.text
         delta.ids += release.token_ids
-        count = len(self._held if release.stopped else release.token_ids)
-        delta.sampled += self._held[:count]
+        whole = len(release.token_ids)
+        count = len(self._held) if release.stopped else whole
+        for held in self._held[:count]:
+            delta.sampled.append(held.token)
+            delta.reasoning += held.reasoning
+        delta.spelt += "".join(held.spelt for held in self._held[:whole])
+        if release.stopped:
+            hidden = "".join(held.spelt for held in self._held[whole:])
+            kept = hidden[: max(0, len(hidden) - release.dropped - undecided)]
+            self.finished, delta.finish_reason, delta.remainder = True, "stop", release.remainder
+            delta.spelt += kept
+            delta.remainder_ids = self._encode(kept, hidden=count - whole)
         delta.logprobs += self._held_logprobs[:count]
         del self._held[:count], self._held_logprobs[:count]
-        if release.stopped:
-            self.finished, delta.finish_reason, delta.remainder = True, "stop", release.remainder
-            delta.remainder_ids = self._encode(release.remainder, hidden=count - len(release.token_ids))
 
     def _encode(self, remainder: str, hidden: int) -> Sequence[int]:
         """The ids of what a stop string left of the last `hidden` tokens."""
         return ()
 
 
-def generate(job: Job[Report], *, start: Callable[[], Sequence[Writer]], steps_per_sync: int | None) -> Steps:
+#: The steps that lead to a generation's candidates.
+Start = Generator[Sequence[Query], None, Sequence[Writer]]
+
+
+def generate(job: Job[Report], *, start: Callable[[Report], Start], steps_per_sync: int | None) -> Steps:
     """Without `steps_per_sync` nobody is listening, and the caller is woken once, at the end."""
     report, started = Report(), job.submitted_at
-    live = writers = start()
+    live = writers = yield from start(report)
 
     def hand_over() -> None:
         nonlocal report

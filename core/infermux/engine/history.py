@@ -9,7 +9,9 @@ import attrs
 from infermux.contract.errors import InputError
 from infermux.contract.protocols import Tokenizer
 from infermux.contract.results import Message
+from infermux.text.calls import Tool
 from infermux.text.encoding import encode_after
+from infermux.text.replies import ReplyFormat
 
 MIXED = "A session is raw or a chat, and this one is {}. Use another session, or rewind(0)."
 
@@ -18,7 +20,9 @@ MIXED = "A session is raw or a chat, and this one is {}. Use another session, or
 class Reply:
     """What a generation delivered."""
 
+    #: With its reasoning and its markup, which `format` tells apart.
     text: str
+    format: ReplyFormat
     ids: Sequence[int]
     #: False if `length` or a cancel cut it short, so that the next call goes on with it.
     finished: bool
@@ -52,8 +56,13 @@ class History(ABC):
     def with_tokens(self, ids: Sequence[int]) -> Self:
         raise InputError(MIXED.format("a chat"))
 
-    def with_message(self, message: Message) -> Self:
+    def with_messages(self, messages: Sequence[Message]) -> Self:
         raise InputError(MIXED.format("raw"))
+
+    def with_tools(self, tools: tuple[Tool, ...]) -> Self:
+        if tools:
+            raise InputError("Tools need a chat, and this session is raw. Use add_message.")
+        return self
 
     def first_messages(self, count: int) -> Self:
         return self._keeping(range(count))
@@ -62,6 +71,15 @@ class History(ABC):
     def open_reply(self) -> Sequence[int]:
         """The trailing ids, if they are a reply that was cut short."""
         return ()
+
+    @property
+    def open_text(self) -> str:
+        """In a chat, the text of `open_reply`."""
+        return ""
+
+    @property
+    def reply_format(self) -> ReplyFormat:
+        return ReplyFormat()
 
     @property
     def text_context(self) -> Sequence[int]:
@@ -143,7 +161,7 @@ class RawHistory(History):
         return self._with_ids(ids, tail="", tail_start=len(ids), **changes)
 
 
-def common_prefix(a: list[int], b: list[int]) -> int:
+def common_prefix(a: Sequence[object], b: Sequence[object]) -> int:
     length = min(len(a), len(b))
     if a[:length] == b[:length]:
         return length

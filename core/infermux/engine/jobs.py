@@ -62,6 +62,15 @@ class Job(Generic[T]):
                     self._wake_worker()
                 return result
 
+    def result(self) -> T | None:
+        """Wait for the one result of a job, which has none if it was cancelled."""
+        result = self.take()
+        if not isinstance(result, End):
+            return result
+        if result.error is not None:
+            raise result.error
+        return None
+
     async def wait(self) -> None:
         """Until `take` will not block."""
         posted, loop = asyncio.Event(), asyncio.get_running_loop()

@@ -52,11 +52,14 @@ class Scheduler:
 
     def _resume(self, running: Running) -> None:
         try:
-            running.queries = next(running.job.steps)
+            running.queries = self._ask(running)
         except StopIteration:
             self._finish(running)
         except BaseException as error:
             self._finish(running, error)
+
+    def _ask(self, running: Running) -> Sequence[Query]:
+        return next(running.job.steps)
 
     def _finish(self, running: Running, error: BaseException | None = None) -> None:
         self._running.remove(running)

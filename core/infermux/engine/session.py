@@ -1,26 +1,31 @@
 """The calls of a `Session`, written once over a history and a source of tokens."""
 
 import functools
+import os
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
+from datetime import datetime
 from typing import TYPE_CHECKING, Any, Self
 
 import attrs
 
 from infermux.contract.backend import Prompt
-from infermux.contract.errors import ConfigError, InputError, UnsupportedFeatureError
-from infermux.contract.protocols import Floats, Streamer
-from infermux.contract.results import Chunk, Feature, Message, Response
+from infermux.contract.errors import ConfigError, InputError, UnsupportedFeatureError, reraised_as
+from infermux.contract.protocols import Content, Floats, Streamer
+from infermux.contract.results import Chunk, Feature, Message, Response, ToolCall
 from infermux.contract.settings import Request, SessionOptions
 from infermux.engine.delivery import Delivery
-from infermux.engine.generation import Plan, Writer, generate
+from infermux.engine.generation import Plan, Report, Start, generate
 from infermux.engine.guard import Guard
 from infermux.engine.history import History, require_position
 from infermux.engine.jobs import Job
+from infermux.engine.messages import parse_message
 from infermux.engine.planning import RandomState, plan_generation
+from infermux.engine.saving import restored_history, saved_history
+from infermux.engine.session_file import SavedSession, write_session
 from infermux.engine.streams import AsyncStream, Stream, read_all, read_in_background
 from infermux.engine.text_only import TextHistory, TextWriter, hidden
 
@@ -37,6 +42,7 @@ class BaseSession(ABC):
         self._worker = engine._worker
         self._options = options
         self._random = RandomState() if options.seed is None else RandomState(seed=options.seed)
+        self._started = datetime.now()
         self._history = self._empty_history(is_chat=False)
         self._tokenization = 0.0  # Milliseconds since the last reply.
         self._guard = Guard(self._worker)
@@ -51,7 +57,7 @@ class BaseSession(ABC):
 
     def prompt_size(self, prompt: Prompt) -> int:
         """The token count of `prompt`. Override it to count what the runtime's chat template adds."""
-        texts = [prompt.text, *(message.content for message in prompt.messages), prompt.reply]
+        texts = [prompt.text, *(message.text for message in prompt.messages), prompt.reply]
         return sum(self.size_in_tokens(text) for text in texts if text)
 
     @property
@@ -74,14 +80,22 @@ class BaseSession(ABC):
             if parsed := self._limits.parse_ids(ids):
                 self._keep(self._history.with_tokens(parsed))
 
-    def add_message(self, role: str, content: str | Sequence[str]) -> None:
-        if not (isinstance(role, str) and role.isidentifier() and role.islower()):
-            raise InputError(f"{role!r:.80} is not a role. Use 'system', 'user' or 'assistant'.")
-        parts = content if isinstance(content, list | tuple) else [content]
-        text = self._limits.require_text("".join(map(self._limits.require_text, parts)))
-        with self._editing():
-            history = self._empty_history(is_chat=True) if self._history.is_empty else self._history
-            self._keep(history.with_message(Message(role=role, content=text)))
+    def add_message(
+        self,
+        role: str,
+        content: Content,
+        *,
+        tool_calls: Iterable[ToolCall | Mapping[str, Any]] | None = None,
+        tool_call_id: str | None = None,
+        reasoning: str | None = None,
+    ) -> None:
+        self._add([parse_message(self._limits, role, content, tool_calls, tool_call_id, reasoning)])
+
+    def add_messages(self, messages: Iterable[Message]) -> None:
+        with reraised_as(InputError, "add_messages takes a list of Message"):
+            given = [(m.role, m.content, m.tool_calls, m.tool_call_id, m.reasoning) for m in messages]
+        if given:
+            self._add([parse_message(self._limits, *fields) for fields in given])
 
     def rewind(self, length: int | None = None, *, messages: int | None = None) -> None:
         if (length is None) == (messages is None):
@@ -108,9 +122,24 @@ class BaseSession(ABC):
             clone = type(self)(self.engine, attrs.evolve(self._options, **changes))
             if changes.get("seed", self._random.seed) == self._random.seed:
                 clone._random = self._random
+            clone._started = self._started
             clone._inherit(self)
             self._prefill(clone)
             return clone
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        options = attrs.asdict(self._options, filter=lambda _, value: value is not None, recurse=False)
+        with self._guard.held():
+            saved = SavedSession(
+                model=self.engine.info.model,
+                tokenizer=self.engine._tokenizer_fingerprint,
+                options=options,
+                seed=self._random.seed,
+                draws=self._random.draws,
+                started=self._started,
+                history=saved_history(self._history),
+            )
+        write_session(path, saved)
 
     def next_logprobs(self, ids: Iterable[int]) -> Floats:
         raise hidden("next_logprobs")
@@ -144,6 +173,15 @@ class BaseSession(ABC):
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
+    def _restore(self, saved: SavedSession) -> None:
+        self._started, self._random = saved.started, RandomState(seed=saved.seed, draws=saved.draws)
+        self._keep(restored_history(self._empty_history(is_chat=bool(saved.history.messages)), saved.history))
+
+    def _add(self, messages: Sequence[Message]) -> None:
+        with self._editing():
+            history = self._empty_history(is_chat=True) if self._history.is_empty else self._history
+            self._keep(history.with_messages(messages))
+
     def _begin(self, request: dict[str, Any], *, is_live: bool) -> Delivery:
         """Check the request and hold the session for it. The work starts with the first read."""
         streamer = request.pop("streamer", None)
@@ -171,7 +209,7 @@ class BaseSession(ABC):
         plan = plan_generation(self._history, self._options, self._random, asked, self._limits)
         steps = functools.partial(
             generate,
-            start=functools.partial(self._writers, plan),
+            start=functools.partial(self._start, plan=plan),
             steps_per_sync=self.engine._steps_per_sync if is_live else None,
         )
         delivery = Delivery(
@@ -180,6 +218,7 @@ class BaseSession(ABC):
             streamer=streamer,
             is_live=is_live,
             has_ids=Feature.TOKEN_IDS in self.engine.info.features,
+            metrics_type=self.engine._metrics_type,
             load_time=self.engine._load_time,
             tokenization=self._tokenization + (time.perf_counter() - started) * 1000,
             submit=self._worker.submit,
@@ -226,7 +265,8 @@ class BaseSession(ABC):
     def _inherit(self, parent: Self) -> None:
         self._keep(parent._history)
 
-    def _writers(self, plan: Plan) -> Sequence[Writer]:
+    def _start(self, report: Report, *, plan: Plan) -> Start:
+        yield from ()
         return [TextWriter(plan, index, self.stream_text) for index in range(plan.request.num_responses)]
 
     def _prefill(self, clone: Self | None) -> None:  # noqa: B027

@@ -11,6 +11,7 @@ from infermux.contract.errors import InferenceError, UnsupportedFeatureError, re
 from infermux.contract.results import Message
 from infermux.engine.generation import Plan, Report, Writer
 from infermux.engine.history import History, Reply
+from infermux.text.replies import ReplyFormat
 
 # An odd step, so that a seed's candidates and later replies all differ.
 _SEED_STRIDE = 0x9E3779B1
@@ -50,35 +51,49 @@ class TextHistory(History):
 
     @property
     def messages(self) -> list[Message]:
-        unfinished = [Message(role="assistant", content=self.prompt.reply)] if self.prompt.reply else []
+        unfinished = [self.reply_format.message(self.open_text, is_whole=False)] if self.open_text else []
         return [*self.prompt.messages, *unfinished]
 
-    def with_text(self, text: str) -> Self:
-        return super().with_text(text) if self.messages else self._with(Prompt(text=self.prompt.text + text))
+    @property
+    def open_text(self) -> str:
+        return self.prompt.reply
 
-    def with_message(self, message: Message) -> Self:
+    @property
+    def reply_format(self) -> ReplyFormat:
+        return ReplyFormat(reads_thoughts=bool(self.prompt.messages))
+
+    def with_text(self, text: str) -> Self:
+        return (
+            super().with_text(text)
+            if self.messages
+            else self.with_prompt(Prompt(text=self.prompt.text + text))
+        )
+
+    def with_messages(self, messages: Sequence[Message]) -> Self:
         if self.prompt.text:
-            return super().with_message(message)
-        return self._with(Prompt(messages=(*self.messages, message)))
+            return super().with_messages(messages)
+        if any(message.pictures or message.tool_calls for message in messages):
+            raise hidden("images or tool calls")
+        return self.with_prompt(Prompt(messages=(*self.messages, *messages)))
 
     def with_reply(self, reply: Reply) -> Self:
         prompt, text = self.prompt, self.prompt.reply + reply.text
         if prompt.text:
             prompt = Prompt(text=prompt.text + text)
         elif reply.finished:
-            prompt = Prompt(messages=(*prompt.messages, Message(role="assistant", content=text)))
+            prompt = Prompt(messages=(*prompt.messages, reply.format.message(text, is_whole=True)))
         else:
             prompt = Prompt(messages=prompt.messages, reply=text)
-        history = self._with(prompt)
+        history = self.with_prompt(prompt)
         return attrs.evolve(history, settled=history.size)
 
     def first_tokens(self, length: int) -> Self:
         raise hidden("rewind by tokens; rewind(messages=...) and rewind(0) work")
 
     def _keeping(self, indices: Sequence[int]) -> Self:
-        return self._with(Prompt(messages=tuple(self.messages[index] for index in indices)))
+        return self.with_prompt(Prompt(messages=tuple(self.messages[index] for index in indices)))
 
-    def _with(self, prompt: Prompt) -> Self:
+    def with_prompt(self, prompt: Prompt) -> Self:
         with reraised_as(InferenceError, "The backend failed to count tokens"):
             size = self.measure(prompt)
         return attrs.evolve(self, prompt=prompt, size=size, settled=min(self.settled, size))

@@ -1,33 +1,54 @@
 """A candidate whose tokens are sampled from a decoder's logits."""
 
 import time
+from collections.abc import Sequence
 
-from infermux.contract.protocols import Tokenizer
+import attrs
+
+from infermux.contract.protocols import Floats, Tokenizer
 from infermux.engine.caches import Caches, Query, Slot
+from infermux.engine.drafts import Drafter, Pace
 from infermux.engine.generation import Plan, Report, Writer
 from infermux.sampling.logprobs import token_logprob
 from infermux.sampling.sampler import Sampler
+from infermux.text.constraint import Constraint
 from infermux.text.detokenizer import Detokenizer
-from infermux.text.encoding import encode_after
+from infermux.text.encoding import decoder_with, encode_after
 
 
-def token_writers(plan: Plan, caches: Caches, slot: Slot) -> list[Writer]:
-    """The first computes the prompt in the session's own `slot`, and the others fork from there."""
-    prompt = Query(slot, plan.history.ids)
-    return [_TokenWriter(plan, index, caches, prompt) for index in range(plan.request.num_responses)]
+@attrs.frozen
+class Speculation:
+    drafter: Drafter
+    pace: Pace
 
 
-class _TokenWriter(Writer):
-    def __init__(self, plan: Plan, index: int, caches: Caches, prompt: Query) -> None:
+class TokenWriter(Writer):
+    """The first computes the prompt in the session's own slot, and the others fork from there."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        index: int,
+        caches: Caches,
+        prompt: Query,
+        constraint: Constraint | None,
+        speculation: Speculation | None,
+    ) -> None:
         super().__init__(plan, index)
         history = plan.history
         self._caches = caches
         self._query = prompt
+        self._constraint = constraint
+        self._speculation = speculation
+        self._drafts: Sequence[int] = ()
+        self._asked_at = 0.0
         self._is_first = index == 0
-        self._slot = prompt.slot if self._is_first else Slot()
-        self._ids = list(history.ids)
+        self._slot = prompt.slot if self._is_first else Slot(adapter=prompt.slot.adapter)
+        self._ids, self._keys = list(history.ids), list(prompt.ids)
         self._tokenizer: Tokenizer = history.tokenizer
-        self._detokenizer = Detokenizer(self._tokenizer.decode, history.text_context)
+        self._detokenizer = Detokenizer(
+            decoder_with(self._tokenizer, plan.format.markers), history.text_context
+        )
         self._sampler = Sampler(
             plan.request,
             seed=plan.seed,
@@ -38,32 +59,70 @@ class _TokenWriter(Writer):
         )
 
     def ask(self) -> list[Query]:
-        if self.count:
-            self._query = Query(self._slot, self._ids)
-        return [self._query] if self.count or self._is_first else []
+        if not self.count:
+            return [self._query] if self._is_first else []
+        self._asked_at = time.perf_counter()
+        self._drafts = self._propose()
+        keys = [*self._keys, *self._drafts] if self._drafts else self._keys
+        self._query = Query(self._slot, keys, rows=len(self._drafts) + 1)
+        return [self._query]
 
     def step(self, report: Report) -> float:
-        request, query = self._plan.request, self._query
-        if not self.count:
+        query, before = self._query, self.count
+        if not before:
             report.reused = query.reused or 0
             if not self._is_first:
                 self._caches.fork(query.slot, self._slot)
         assert query.logits is not None
-        token = self._sampler.sample(query.logits[-1])
+        accepted = 0
+        for row, draft in zip(query.logits, [*self._drafts, None], strict=True):
+            is_right = self._write(row, report) == draft
+            accepted += is_right
+            if self.finished or not is_right:
+                break
+        if self._speculation and before:
+            drafted = len(self._drafts)
+            report.drafted += drafted
+            report.accepted += accepted
+            if accepted < drafted:
+                self._caches.truncate(self._slot, len(self._keys) - 1)
+            seconds = time.perf_counter() - self._asked_at
+            self._speculation.pace.record(drafted=drafted, accepted=accepted, seconds=seconds)
+        return query.runtime_seconds if query.slot is self._slot else 0.0
+
+    def close(self) -> None:
+        if self._speculation:
+            self._speculation.drafter.close()
+        if not self._is_first:
+            self._caches.release(self._slot)
+
+    def _propose(self) -> Sequence[int]:
+        if self._speculation is None:
+            return ()
+        most = min(
+            self._speculation.pace.length,
+            self._plan.max_new_tokens - self.count - 1,
+            self._caches.room_in_context(len(self._ids)),
+        )
+        return self._speculation.drafter.propose(self._ids, self._sampler, most) if most else ()
+
+    def _write(self, logits: Floats, report: Report) -> int:
+        request, constraint = self._plan.request, self._constraint
+        token = self._sampler.sample(logits, constraint.allowed() if constraint else None)
         self._ids.append(token)
+        self._keys.append(token)
         if request.logprobs is not None:
-            self._held_logprobs.append(token_logprob(query.logits[-1], token, request.logprobs))
+            self._held_logprobs.append(token_logprob(logits, token, request.logprobs))
+        if constraint:
+            constraint.advance(token)
 
         started = time.perf_counter()
         is_end = token in self._tokenizer.eos_ids and not request.ignore_eos
         text = self._detokenizer.flush() if is_end else self._detokenizer.push(token)
+        is_end = is_end or bool(constraint and constraint.is_over)
         self._append(token, text, settled=is_end or self._detokenizer.settled, is_end=is_end)
         report.detokenization += (time.perf_counter() - started) * 1000
-        return query.runtime_seconds if query.slot is self._slot else 0.0
-
-    def close(self) -> None:
-        if not self._is_first:
-            self._caches.release(self._slot)
+        return token
 
     def _encode(self, remainder: str, hidden: int) -> list[int]:
         return encode_after(self._tokenizer, self._ids[-hidden - 1], remainder, special=False)

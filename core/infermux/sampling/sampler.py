@@ -1,10 +1,13 @@
 """Draws one candidate's tokens: bias and penalties, temperature, filters, then Gumbel-max."""
 
+import copy
 import math
 from collections import Counter
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from infermux.contract.errors import ConfigError
 from infermux.contract.protocols import Floats
@@ -34,14 +37,20 @@ class Sampler:
         self._repeats = options.repetition_penalty not in (None, 1.0)
         self._counts = bool(options.presence_penalty or options.frequency_penalty)
 
-    def sample(self, logits: Floats) -> int:
+    def copy(self) -> Self:
+        """One that will draw what this one would."""
+        other = copy.copy(self)
+        other._seen, other._reply_counts = self._seen.copy(), self._reply_counts.copy()
+        return other
+
+    def sample(self, logits: Floats, allowed: NDArray[np.bool_] | None = None) -> int:
         token = int(logits.argmax())
         require_number(logits.item(token))
-        if self._options.logit_bias or self._repeats or self._counts:
-            logits = self._adjusted(logits)
+        if self._options.logit_bias or self._repeats or self._counts or allowed is not None:
+            logits = self._adjusted(logits if allowed is None else np.where(allowed, logits, -np.inf))
             token = int(logits.argmax())
             if not math.isfinite(logits.item(token)):
-                raise ConfigError("logit_bias and the penalties leave no token with a finite score.")
+                raise ConfigError("logit_bias and the penalties leave no allowed token with a finite score.")
         if temperature := self._options.temperature:
             token = self._draw(logits, token, temperature)
         self._draws += 1

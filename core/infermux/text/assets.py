@@ -23,6 +23,8 @@ class TextAssets:
     #: Whether a prompt starts with the begin token even where no template writes it.
     adds_bos: bool = False
     chat_template: str | None = None
+    #: Replaces it in a chat with tools.
+    tool_template: str | None = None
     #: What the template may print, such as `bos_token`.
     template_variables: Mapping[str, Any] = attrs.Factory(dict)
     #: Sampling options by name.
@@ -52,10 +54,12 @@ def read_text_assets(model: ModelFiles) -> TextAssets:
             bos=tokens.get("bos_token", config.get("bos_token_id")),
             eos=[end for end in ends if end is not None],
         )
+        templates = _chat_templates(model, tokenizer_config)
         return TextAssets(
             tokenizer=tokenizer,
             adds_bos=tokenizer.adds_bos or bool(tokenizer_config.get("add_bos_token")),
-            chat_template=_chat_template(model, tokenizer_config),
+            chat_template=templates.get("default"),
+            tool_template=templates.get("tool_use"),
             template_variables=tokens,
             sampling_defaults=_sampling_defaults(generation, model.name),
             window=next((int(config[key]) for key in _WINDOW_KEYS if config.get(key)), None),
@@ -70,13 +74,13 @@ def _special_tokens(config: Mapping[str, Any]) -> dict[str, str]:
     }
 
 
-def _chat_template(model: ModelFiles, tokenizer_config: Mapping[str, Any]) -> str | None:
+def _chat_templates(model: ModelFiles, tokenizer_config: Mapping[str, Any]) -> dict[str, str]:
     if path := model.find("chat_template.jinja"):
-        return path.read_text(encoding="utf-8-sig")
+        return {"default": path.read_text(encoding="utf-8-sig")}
     template = (model.read_json("chat_template.json") or tokenizer_config).get("chat_template")
     if isinstance(template, list):
-        return next((entry["template"] for entry in template if entry["name"] == "default"), None)
-    return str(template) if template else None
+        return {entry["name"]: entry["template"] for entry in template}
+    return {"default": str(template)} if template else {}
 
 
 def _search_options(genai: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,10 @@
 """Encodes text that continues other tokens, and keeps users' text apart from control tokens."""
 
+import itertools
 import re
 import secrets
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
 
 from infermux.contract.protocols import Tokenizer
 
@@ -13,6 +16,25 @@ _ESCAPED = re.compile(f"{_MARK}([0-9]+)\ufdd1")
 def control_text(tokenizer: Tokenizer, token: int) -> str:
     """The spelling of a control token, and nothing for any other token."""
     return "" if tokenizer.decode([token]) else tokenizer.decode([token], skip_special_tokens=False)
+
+
+def control_id(tokenizer: Tokenizer, text: str) -> int | None:
+    """The control token that is spelt `text`, if there is one."""
+    return _controls_in(tokenizer, text).get(text)
+
+
+def decoder_with(tokenizer: Tokenizer, markers: Collection[str]) -> Callable[[list[int]], str]:
+    """`decode`, which skips control tokens, but spells out those among `markers`."""
+    shown = {token: text for text in markers if (token := control_id(tokenizer, text)) is not None}
+
+    def decode(ids: list[int]) -> str:
+        runs = itertools.groupby(ids, shown.__contains__)
+        return "".join(
+            "".join(shown[token] for token in run) if is_shown else tokenizer.decode(list(run))
+            for is_shown, run in runs
+        )
+
+    return decode if shown else tokenizer.decode
 
 
 def encode_after(tokenizer: Tokenizer, previous: int | None, text: str, *, special: bool = True) -> list[int]:
@@ -30,12 +52,21 @@ def encode_after(tokenizer: Tokenizer, previous: int | None, text: str, *, speci
     return tokenizer.encode(text, special=special)
 
 
-def escape(tokenizer: Tokenizer, text: str) -> str:
-    """`text`, with what would be read as control tokens hidden until `encode_escaped`."""
-    controls = _controls_in(tokenizer, text)
+def escape(tokenizer: Tokenizer, text: str, keep: Collection[str] = ()) -> str:
+    """`text`, with what would be read as control tokens, but for `keep`, hidden until `encode_escaped`."""
+    controls = {name: token for name, token in _controls_in(tokenizer, text).items() if name not in keep}
     if not controls:
         return text
     return _any_of(controls).sub(lambda match: f"{_MARK}{controls[match[0]]}\ufdd1", text)
+
+
+def escape_all(tokenizer: Tokenizer, value: Any) -> Any:
+    """`escape` for each text in a JSON value."""
+    if isinstance(value, Mapping):
+        return {escape_all(tokenizer, key): escape_all(tokenizer, item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [escape_all(tokenizer, item) for item in value]
+    return escape(tokenizer, value) if isinstance(value, str) else value
 
 
 def encode_escaped(tokenizer: Tokenizer, previous: int | None, text: str) -> list[int]:

@@ -13,6 +13,8 @@ class Release:
     token_ids: Sequence[int] = ()
     remainder: str = ""
     stopped: bool = False
+    #: At a stop, how many characters were cut: the stop string, and what came with it.
+    dropped: int = 0
 
 
 class StopGate:
@@ -31,8 +33,9 @@ class StopGate:
             self._boundaries.append((len(self._text), len(self._tokens)))
         if found := [at for stop in self._stops if (at := self._text.find(stop)) >= 0]:
             before = self._text[: min(found)]
+            dropped = len(self._text) - len(before)
             release = self._release(len(before))
-            return attrs.evolve(release, remainder=before[len(release.text) :], stopped=True)
+            return attrs.evolve(release, remainder=before[len(release.text) :], stopped=True, dropped=dropped)
         return self._release(self._safe_length())
 
     def flush(self) -> Release:

@@ -6,29 +6,96 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
 
+import attrs
 import jinja2
 import jinja2.ext
 import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
 
-from infermux.contract.errors import ConfigError, InputError, reraised_as
+from infermux.contract.errors import ConfigError, InputError, UnsupportedFeatureError, reraised_as
 from infermux.contract.results import Message
+from infermux.contract.vision import Picture, Vision
+from infermux.text.calls import CallFormat, Tool, call_format_of, strict_id
 
 
+@attrs.frozen
 class ChatTemplate:
-    def __init__(self, source: str, variables: Mapping[str, Any], now: datetime) -> None:
-        """`now` is fixed, so that a template which prints the date never rewrites a running chat."""
-        with reraised_as(ConfigError, "The chat template is not valid Jinja"):
-            self._template = _compile(source)
-        self._variables = {"strftime_now": now.strftime, "tools": None, "documents": None, **variables}
+    source: str
+    variables: Mapping[str, Any]
+    #: Fixed, so that a template which prints the date never rewrites a running chat.
+    now: datetime
+    #: Replaces `source` in a chat with tools.
+    tool_source: str | None = None
+    vision: Vision | None = None
 
-    def render(self, messages: Sequence[Message], *, add_generation_prompt: bool) -> str:
-        turns = [{"role": message.role, "content": message.content} for message in messages]
+    def __attrs_post_init__(self) -> None:
+        with reraised_as(ConfigError, "The chat template is not valid Jinja"):
+            _compile(self.source)
+
+    @functools.cached_property
+    def call_format(self) -> CallFormat | None:
+        return call_format_of(self.tool_source or self.source)
+
+    def render(
+        self, messages: Sequence[Message], *, add_generation_prompt: bool, tools: Sequence[Tool] = ()
+    ) -> str:
+        if tools:
+            self.require_call_format()
+        known = {"strftime_now": self.now.strftime, "tools": list(tools) or None, "documents": None}
+        turns = [self._turn(message) for message in messages]
         with reraised_as(InputError, "The chat template refused these messages"):
-            return self._template.render(
-                self._variables, messages=turns, add_generation_prompt=add_generation_prompt
+            text = _compile((tools and self.tool_source) or self.source).render(
+                {**known, **self.variables}, messages=turns, add_generation_prompt=add_generation_prompt
             )
+        pictures = [picture for message in messages for picture in message.pictures]
+        return self._with_pictures(text, pictures) if pictures else text
+
+    def require_call_format(self) -> None:
+        if self.call_format is None:
+            raise UnsupportedFeatureError(
+                "This model's chat template has no tools in the Hermes, Llama or Mistral call format. "
+                "Choose a model that was trained for tools, or set chat_template."
+            )
+
+    def _with_pictures(self, text: str, pictures: Sequence[Picture]) -> str:
+        assert self.vision is not None
+        first, *rest = text.split(self.vision.marker)
+        if len(rest) != len(pictures):
+            raise InputError(f"The chat template wrote {len(rest)} image markers for {len(pictures)} images.")
+        pairs = zip(pictures, rest, strict=True)
+        return first + "".join(self.vision.text_for(picture) + after for picture, after in pairs)
+
+    def _turn(self, message: Message) -> dict[str, Any]:
+        """Templates test for a key's presence, so none is given empty."""
+        turn: dict[str, Any] = {"role": message.role, "content": message.content}
+        if message.pictures and self.vision is None:
+            raise UnsupportedFeatureError(
+                "This model does not see images. Load one that does, such as SmolVLM."
+            )
+        if self.vision is not None:
+            turn["content"] = [
+                {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}
+                for part in message.parts
+            ]
+        if message.reasoning:
+            turn["reasoning_content"] = message.reasoning
+        if message.tool_calls:
+            self.require_call_format()
+            turn["tool_calls"] = [
+                {
+                    "id": self._id(call.id),
+                    "type": "function",
+                    "function": {"name": call.name, "arguments": call.arguments},
+                }
+                for call in message.tool_calls
+            ]
+        if message.tool_call_id is not None:
+            turn["tool_call_id"] = self._id(message.tool_call_id)
+        return turn
+
+    def _id(self, given: str) -> str:
+        return strict_id(given) if self.call_format and self.call_format.has_strict_ids else given
 
 
 class _GenerationTag(jinja2.ext.Extension):

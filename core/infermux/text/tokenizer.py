@@ -1,6 +1,7 @@
 """The `Tokenizer` of a `tokenizer.json`."""
 
 import functools
+import hashlib
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import tokenizers
 
 from infermux.contract.errors import InputError, ModelError, reraised_as
+from infermux.contract.protocols import Tokenizer
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -21,6 +23,8 @@ class JsonTokenizer:
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         self._added = self._tokenizer.get_added_tokens_decoder()
+        self._decoder = self._tokenizer.decoder
+        self._is_byte_level = "ByteLevel" in repr(self._decoder)
         self.vocab_size: int = max(
             self._tokenizer.get_vocab_size(with_added_tokens=False), max(self._added, default=-1) + 1
         )
@@ -44,10 +48,10 @@ class JsonTokenizer:
         if not 0 <= id < self.vocab_size:
             raise InputError(f"Token id {id} is outside the vocabulary of {self.vocab_size}.")
         piece: str = self._tokenizer.id_to_token(id) or ""
-        decoder = self._tokenizer.decoder
+        decoder = self._decoder
         if id in self._added or decoder is None:
             return piece.encode()
-        if "ByteLevel" in repr(decoder):
+        if self._is_byte_level:
             return bytes(_byte_level_alphabet()[character] for character in piece)
         if byte := _BYTE_TOKEN.fullmatch(piece):
             return bytes.fromhex(byte[1])
@@ -67,6 +71,12 @@ class JsonTokenizer:
         copy = tokenizers.Tokenizer.from_str(self._tokenizer.to_str())
         copy.encode_special_tokens = True
         return copy
+
+
+def fingerprint(tokenizer: Tokenizer) -> str:
+    """The same for two tokenizers whose ids mean the same, whatever their files."""
+    spellings = (tokenizer.token_bytes(token).hex() for token in range(tokenizer.vocab_size))
+    return hashlib.sha256(",".join(spellings).encode()).hexdigest()
 
 
 @functools.cache
