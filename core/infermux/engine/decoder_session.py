@@ -36,7 +36,7 @@ class DecoderSession(BaseSession):
             self._template().require_call_format()
         elif options.chat_template:
             self._template()
-        self._slot = Slot(adapter=options.lora_path and engine._adapters.read(options.lora_path))
+        self._slot = Slot(adapter=engine._adapters.read(options.lora_path) if options.lora_path else None)
         keep = functools.partial(engine._prefixes.keep, self._slot)
         self._free_cache = weakref.finalize(self, self._worker.post, keep)
 

@@ -102,7 +102,7 @@ class ModelDrafter:
 
 
 class Pace:
-    """How far to guess. After a miss it guesses less far, and pauses if guessing has cost more than it saved."""
+    """How far to guess. After a miss it guesses less far, and pauses if guessing has not paid."""
 
     def __init__(self, most: int) -> None:
         self._most = self._length = most

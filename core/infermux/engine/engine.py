@@ -69,7 +69,7 @@ class BaseEngine(ABC):
     session_type: ClassVar[type[BaseSession]]
     #: The sampling options, and settings such as `kv_cache_bytes`, that it honours. Others are refused.
     supported: ClassVar[Collection[str]] = ()
-    _metrics_type = GenerationMetrics
+    _metrics_type: type[GenerationMetrics] = GenerationMetrics
 
     def __init__(self, request: LoadRequest) -> None:
         started = time.perf_counter()

@@ -55,7 +55,8 @@ def restored_history(empty: History, saved: SavedHistory) -> History:
 
 def _restored_chat(empty: ChatHistory, saved: SavedHistory) -> ChatHistory:
     history = attrs.evolve(empty, tools=tuple(saved.tools), ids=saved.token_ids, settled=saved.settled)
-    markers, turns, spans = history.reply_format.markers, [], {}
+    markers, turns = history.reply_format.markers, []
+    spans: dict[int, tuple[int, int]] = {}
     for index, message in enumerate(saved.messages):
         generated = None
         if reply := message.generated:

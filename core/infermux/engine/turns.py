@@ -74,7 +74,7 @@ class Turn:
         return None
 
     def skip(self, text: str, cursor: int) -> int:
-        """How much of `text` is known to come before the next reply's lead, which may reach into this turn."""
+        """How much of `text` comes before the next reply's lead, which may reach into this turn."""
         if self.message.role == "system":  # Some templates move that one.
             return cursor
         last = self.escaped.parts[-1]
