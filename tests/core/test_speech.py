@@ -66,8 +66,10 @@ def test_sentences_do_not_depend_on_the_pieces(expected):
     assert list(sentences([text])) == list(sentences(text)) == expected
 
 
-def test_a_blank_line_ends_a_sentence_and_a_line_break_does_not():
-    assert list(sentences(["A title\r\n\r\nOne\r\nline."])) == ["A title", "One line."]
+def test_a_blank_line_or_a_lists_item_ends_a_sentence_and_a_line_break_does_not():
+    text = "A title\r\n\r\nOne\r\nline:\n1. Tea\n2. Milk\n- Jam"
+    expected = ["A title", "One line:", "1. Tea", "2. Milk", "- Jam"]
+    assert list(sentences([text])) == list(sentences(text)) == expected
 
 
 def test_a_stream_takes_only_the_text_that_it_needs(speaker):
@@ -97,8 +99,8 @@ def test_a_phonemizer_replaces_espeak(tmp_path, monkeypatch):
         with pytest.raises(UnsupportedFeatureError, match="apt install espeak-ng"):
             speaker.speak(TEXT)
         speaker.phonemizer = lambda words, language: f"{language}ˈ{words.lower()}$"
-        said = heard(speaker.speak('Ax; "b," 1,000 - c…').samples)
-    assert said == "^enˈaks; enˈb, enˈ1,000, enˈc.$"
+        said = heard(speaker.speak('Ax; "b?" a 1,000 - c…').samples)
+    assert said == "^enˈaks; enˈb? enˈa 1,000, enˈc.$"
 
 
 def test_speakers(tmp_path):

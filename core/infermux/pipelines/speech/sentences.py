@@ -5,13 +5,18 @@ from collections.abc import Iterable, Iterator
 
 #: Text without a sentence's end is cut at a space before this many characters.
 _LONGEST = 1000
-_CLOSERS = r"""["'”’»)\]]*"""
+_CLOSERS = r"""["'”’»」』)\]]*+"""
 _END = re.compile(
-    rf"(?P<mark>[.!?…]){_CLOSERS}\s+(?=(?P<next>\S))|[。！？।؟]+{_CLOSERS}(?=[^。！？।؟\"'”’»)\]])|\n\s*\n"
+    rf"(?P<mark>[.!?…]){_CLOSERS}\s+(?=(?P<next>\S))"
+    rf"|[。！？।؟]++{_CLOSERS}(?=.)"  # No space need follow these.
+    r"|\n\s*\n"
+    r"|\n(?= *(?:\d+[.)]|[-*•]|#+) )"  # Before a list's item or a heading.
 )
-# An initial, or an English abbreviation that a name follows.
-_ABBREVIATION = re.compile(r"\b([A-HJ-Z]|Mrs?|Ms|Dr|Prof|St|Mt|Gen|Sen|Rev|vs|e\.g|i\.e)\.\Z")
-_PAUSE = re.compile(rf"([,;:]){_CLOSERS}(?:\s+|\Z)|([，、；：،—])|\s([-–])\s|([.!?…。！？।؟]+){_CLOSERS}\Z")
+# An item's number, an initial, or an English abbreviation that a name follows.
+_ABBREVIATION = re.compile(r"(\A\s*\d{1,2}|\b([A-HJ-Z]|Mrs?|Ms|Dr|Prof|St|Mt|Gen|Sen|Rev|vs|e\.g|i\.e))\.\Z")
+_PAUSE = re.compile(
+    rf"([,;:!?]+){_CLOSERS}(?:\s+|\Z)|([，、；：،—])|\s([-–])\s|([.!?…。！？।؟]+){_CLOSERS}\Z"
+)
 _PLAIN = str.maketrans("，、،—–-；：…。।！？؟", ",,,,,,;:...!??")
 
 
