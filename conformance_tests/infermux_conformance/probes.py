@@ -95,3 +95,20 @@ def spying(engine):
         yield spy
     finally:
         del decoder.forward
+
+
+@contextmanager
+def dictating(engine, text):
+    """Makes the model prefer to say `text` and then to end. The engine must share no prefixes."""
+    tokens = iter(engine.tokenizer.encode(text))
+
+    def prefer_next(results):
+        results = [np.array(logits) for logits in results]
+        for logits in results:
+            for row in logits:
+                row[next(tokens, engine.tokenizer.eos_ids[0])] += 1000
+        return results
+
+    with spying(engine) as spy:
+        spy.after = prefer_next
+        yield

@@ -42,6 +42,16 @@ from infermux.contract.results import (
 from infermux.contract.vision import Picture
 from infermux.loading.load import load
 from infermux.loading.pipelines import load_painter, load_speaker, load_transcriber
+from infermux.pipelines.diffusion import ImageGenerationPerfMetrics, Painter, Painting
+from infermux.pipelines.speech import Speaker, Speech, Text2SpeechPerfMetrics
+from infermux.pipelines.whisper import (
+    Segment,
+    Transcriber,
+    Transcript,
+    WhisperPerfMetrics,
+    WhisperTextStreamer,
+    Word,
+)
 from infermux.text.streamer import TextStreamer
 
 __all__ = [
@@ -58,6 +68,7 @@ __all__ = [
     "EngineInfo",
     "Feature",
     "GenerationMetrics",
+    "ImageGenerationPerfMetrics",
     "InferenceError",
     "InfermuxError",
     "InputError",
@@ -65,21 +76,32 @@ __all__ = [
     "Message",
     "ModelAccessError",
     "ModelError",
+    "Painter",
+    "Painting",
     "PerfMetrics",
     "Picture",
     "RawMetrics",
     "Response",
+    "Segment",
     "Session",
     "SessionBusyError",
     "SessionFileError",
+    "Speaker",
+    "Speech",
     "Streamer",
     "SummaryStats",
+    "Text2SpeechPerfMetrics",
     "TextStreamer",
     "TokenLogprob",
     "Tokenizer",
     "ToolCall",
+    "Transcriber",
+    "Transcript",
     "UnsupportedFeatureError",
     "VLMPerfMetrics",
+    "WhisperPerfMetrics",
+    "WhisperTextStreamer",
+    "Word",
     "load",
     "load_painter",
     "load_speaker",

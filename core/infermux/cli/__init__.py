@@ -7,13 +7,22 @@ from typing import Annotated
 
 import typer
 
-from infermux.cli import backends, cache, chat, conformance, convert, run
+from infermux.cli import backends, cache, chat, conformance, convert, paint, run, speak, transcribe
 from infermux.contract.errors import InfermuxError
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown"
 )
-for command in (run.run, chat.chat, backends.backends, convert.convert, conformance.conformance):
+for command in (
+    run.run,
+    chat.chat,
+    transcribe.transcribe,
+    speak.speak,
+    paint.paint,
+    backends.backends,
+    convert.convert,
+    conformance.conformance,
+):
     app.command()(command)
 app.add_typer(cache.app, name="cache")
 

@@ -12,6 +12,7 @@ from infermux.loading import load
 from infermux.loading.config import Config
 from infermux.loading.registry import Registry
 from infermux.models.store import MANIFEST
+from infermux.models.vision import SHIPPED_FOLDER
 
 
 @with_settings
@@ -27,17 +28,19 @@ def convert(
     if output is not None and output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise ConfigError(f"{output} already holds something. Give --output a new or empty folder.")
     with progress_display() as progress:
-        folder = load.convert(config, Registry.installed(), progress)
+        folder, vision = load.convert_parts(config, Registry.installed(), progress)
     if output is not None:
         with reraised_as(ModelError, f"Cannot write {output}"):
-            _copy_whole(folder, output.resolve())
+            _copy_whole(folder, vision, output.resolve())
     print(output or folder)
 
 
-def _copy_whole(source: Path, target: Path) -> None:
+def _copy_whole(source: Path, vision: Path | None, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".infermux-", dir=target.parent) as aside:
         copy = shutil.copytree(source, Path(aside, "model"), ignore=shutil.ignore_patterns(MANIFEST))
+        if vision is not None:
+            shutil.copytree(vision, Path(copy, SHIPPED_FOLDER), ignore=shutil.ignore_patterns(MANIFEST))
         if target.exists():
             target.rmdir()
         Path(copy).rename(target)

@@ -1,5 +1,6 @@
 import json
 import sys
+from pathlib import Path
 from typing import Annotated, Any
 
 import attrs
@@ -13,6 +14,7 @@ from infermux.contract.protocols import Engine, Session
 from infermux.contract.results import Response
 from infermux.contract.settings import Request
 from infermux.loading.config import Config
+from infermux.media.images import read_picture
 
 _MOST_CHARACTERS = 1 << 24
 
@@ -24,6 +26,9 @@ def run(
     config: Config,
     request: dict[str, Any],
     system: SystemFlag = None,
+    image: Annotated[
+        list[Path] | None, typer.Option(help="A picture to show before the prompt. It may be repeated.")
+    ] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, without the chat template.")] = False,
     stats: StatsFlag = False,
     as_json: JsonFlag = False,
@@ -32,8 +37,9 @@ def run(
     checked = parse(Request, request, "flags")
     if not as_json and (checked.num_responses > 1 or checked.logprobs is not None):
         raise ConfigError("Plain text cannot show --num-responses or --logprobs. Add --json.")
-    if raw and system is not None:
-        raise ConfigError("--system needs the chat template, which --raw skips. Drop one of them.")
+    if raw and (system is not None or image):
+        raise ConfigError("--system and --image need the chat template, which --raw skips.")
+    pictures = [read_picture(path) for path in image or ()]
     text = _read_prompt(prompt)
     with open_engine(config) as engine:
         session = engine.create_session()
@@ -42,7 +48,7 @@ def run(
         if raw:
             session.add_query_chunk(text)
         else:
-            session.add_message("user", text)
+            session.add_message("user", [*pictures, text])
         if as_json:
             response = session.predict(**request)
             print(json.dumps(_summary(engine, response), ensure_ascii=False))
@@ -53,10 +59,20 @@ def run(
 
 
 def print_reply(session: Session, request: dict[str, Any]) -> Response:
-    stream = session.stream(**request)
+    """The answer and any calls go to standard output, and the reasoning to standard error."""
+    stream, is_thinking = session.stream(**request), False
     try:
         for chunk in stream:
+            has_answered = bool(chunk.text or chunk.done)
+            is_thinking |= bool(chunk.reasoning)
+            print(
+                chunk.reasoning, end="\n" if is_thinking and has_answered else "", file=sys.stderr, flush=True
+            )
+            is_thinking &= not has_answered
             print(chunk.text, end="", flush=True)
+            if chunk.tool_calls and chunk.response is not None:
+                calls = (json.dumps(attrs.asdict(call), ensure_ascii=False) for call in chunk.tool_calls)
+                print(*[""] * bool(chunk.response.text), *calls, sep="\n", end="")
     finally:
         stream.close()
         print()

@@ -20,6 +20,7 @@ from infermux.loading.registry import Registry
 from infermux.loading.selection import Selection, first_that_runs
 from infermux.models.layout import CHECKPOINT, side_files, weight_files
 from infermux.models.store import ModelStore
+from infermux.models.vision import convert_vision
 
 T = TypeVar("T")
 
@@ -59,11 +60,18 @@ def load_engine(config: Config, registry: Registry, on_progress: Progress | None
 
 def convert(config: Config, registry: Registry, on_progress: Progress | None = None) -> Path:
     """The cache's folder with the checkpoint in the chosen backend's own format."""
+    return convert_parts(config, registry, on_progress)[0]
 
-    def run(backend: Backend, request: LoadRequest) -> Path:
+
+def convert_parts(
+    config: Config, registry: Registry, on_progress: Progress | None = None
+) -> tuple[Path, Path | None]:
+    """The folder of `convert`, and that of the vision encoder if there is one."""
+
+    def run(backend: Backend, request: LoadRequest) -> tuple[Path, Path | None]:
         if request.model.format != CHECKPOINT:
             raise ModelError(f"{request.model.name} is already in the {request.model.format} format.")
-        return backend.convert(request)
+        return backend.convert(request), convert_vision(request)
 
     return with_request(config, registry, on_progress, run)
 

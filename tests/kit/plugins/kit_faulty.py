@@ -27,7 +27,7 @@ class FaultyCache(ReferenceCache):
 
 class FaultyDecoder(ReferenceDecoder):
     def new_cache(self, spec: CacheSpec):
-        cache = FaultyCache()
+        cache = FaultyCache(spec.adapter, spec.long_context)
         if FAULT == "state leaks between sessions":
             cache.layers = vars(self).setdefault("shared", {})
         if FAULT == "closed caches are kept":

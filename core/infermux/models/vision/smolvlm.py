@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+import attrs
+
 from infermux.contract.backend import GRAPH_REMEDY, LoadRequest
 from infermux.contract.errors import ModelError, UnsupportedFeatureError, reraised_as
 from infermux.contract.files import ModelFiles
@@ -27,6 +29,8 @@ def open_vision(request: LoadRequest) -> Vision | None:
     """The model's vision on the request's backend and device, or `None` if it does not see."""
     if _is_smolvlm_checkpoint(request.model) or request.model.find(f"{SHIPPED_FOLDER}/{_FILE}"):
         return _SmolVLMVision(request)
+    if request.settings.image_longest_edge is not None:
+        raise UnsupportedFeatureError(f"image_longest_edge is set, but {request.model.name} takes no images.")
     return None
 
 
@@ -59,6 +63,8 @@ class _SmolVLMVision:
         self._config = EncoderConfig.of(model)
         self.token_id = self._config.image_token_id
         self._tiling = _read_tiling(model, self._config.image_size)
+        if edge := request.settings.image_longest_edge:
+            self._tiling = attrs.evolve(self._tiling, longest_edge=edge)
         # Text works without the encoder, so a refusal waits for a picture.
         self._graph: Graph | None = None
         self._refusal = (
