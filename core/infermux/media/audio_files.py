@@ -14,6 +14,8 @@ _UNKNOWN_FRAMES = 2**63 - 1
 _PLACEHOLDER_BYTES = 0x7F000000
 _SHORT_CHUNK = re.compile(r"(?m)^ *(?:data|SSND|Riff size) : (\d+) \(should be (\d+)\)")
 _LONGEST_OGG_PAGE = 65_307
+# The highest bit rate over the lowest.
+_MP3_RATE_RANGE = 40
 
 
 @contextmanager
@@ -31,16 +33,14 @@ def open_sound(file: BinaryIO, name: str) -> Iterator[tuple[Any, int | None]]:
     try:
         with soundfile.SoundFile(_Bytes(file)) as sound:
             frames = None if sound.frames == _UNKNOWN_FRAMES else sound.frames
-            is_mp3 = sound.format == "MP3"
+            is_estimate = sound.format == "MP3" and not _stated_mp3_bytes(file)
             if _is_truncated(sound, file, size):
                 raise InputError(f"{name} is truncated: it ends in the middle of its audio. Copy it again.")
-        # libsndfile stops at an MP3's estimated length, which can be far too short. It makes no estimate
-        # for a file whose end it cannot find.
-        with Sequential(_Bytes(file, beyond_end=size + 1024 if is_mp3 else 0)) as sound:
+        with Sequential(_Overstated(file, size) if is_estimate else _Bytes(file)) as sound:
             yield sound, frames
     except soundfile.LibsndfileError as error:
-        raise InputError(
-            f"{name} is damaged, or is not WAV, FLAC, MP3 or Ogg audio ({error.error_string.rstrip('.')}). "
+        raise InputError(  # Not its message, which for a bad MP3 says that the file does not exist.
+            f"{name} is truncated or damaged, or is not WAV, FLAC, MP3 or Ogg audio. "
             "Convert other formats first, as with: ffmpeg -i FILE audio.flac"
         ) from error
 
@@ -48,13 +48,24 @@ def open_sound(file: BinaryIO, name: str) -> Iterator[tuple[Any, int | None]]:
 class _Bytes:
     """A file from its start and without its name, so that only its content decides the format."""
 
-    def __init__(self, file: BinaryIO, beyond_end: int = 0) -> None:
-        self._file, self._beyond_end = file, beyond_end
-        self.read, self.tell = file.read, file.tell
+    def __init__(self, file: BinaryIO) -> None:
+        self.read, self.seek, self.tell = file.read, file.seek, file.tell
+        file.seek(0)
+
+
+class _Overstated:
+    """An MP3 that states no length. libsndfile stops at an estimate from its size and first frame."""
+
+    def __init__(self, file: BinaryIO, size: int) -> None:
+        self._file, self._size, self.tell = file, size, file.tell
         file.seek(0)
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        return self._file.seek(offset + self._beyond_end * (whence == os.SEEK_END), whence)
+        return self._file.seek(offset + _MP3_RATE_RANGE * self._size * (whence == os.SEEK_END), whence)
+
+    def read(self, count: int) -> bytes:
+        # The decoder looks for a tag at the pretended end, and stops at the real one.
+        return bytes(count) if self.tell() > self._size else self._file.read(count)
 
 
 def _is_truncated(sound: Any, file: BinaryIO, size: int) -> bool:

@@ -81,8 +81,7 @@ class OnnxBuilder(GraphWriter):
         self.checkpoint = checkpoint
 
     def read(self, name: str, *shape: int) -> Floats:
-        self.checkpoint._require(name, shape)
-        return self.checkpoint._stacked([name])
+        return self.checkpoint.tensor(name, shape)
 
     def weight(self, name: str, *shape: int) -> Value:
         return self.constant(self.read(name, *shape))

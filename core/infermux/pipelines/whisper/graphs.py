@@ -51,7 +51,8 @@ class _DecoderStep:
     def build(self) -> None:
         b, config = self._builder, self._config
         width, capacity = config.d_model, config.max_target_positions
-        token, position = b.input("token", [1], np.int32), b.input("position", [1], np.int32)
+        # Rows have three axes: with two, OpenVINO 2026.4 fuses narrow layers into something that crashes it.
+        token, position = b.input("token", [1, 1], np.int32), b.input("position", [1, 1], np.int32)
         mask = b.input("mask", [capacity, 1])
         table = b.weight("model.decoder.embed_tokens.weight", config.vocab_size, width)
         positions = b.weight("model.decoder.embed_positions.weight", capacity, width)
@@ -63,10 +64,10 @@ class _DecoderStep:
                 ("encoder_attn", self._attend_to_audio),
             ):
                 normed = b.layer_norm(x, f"{name}.{part}_layer_norm", width)
-                mixed = b.reshape(attend(normed, f"{name}.{part}", layer, mask), 1, width)
+                mixed = b.reshape(attend(normed, f"{name}.{part}", layer, mask), 1, 1, width)
                 x = b.add(x, b.linear(mixed, f"{name}.{part}.out_proj", width, width))
             x = _feed_forward(b, x, name, width, config.decoder_ffn_dim)
-        x = b.layer_norm(x, "model.decoder.layer_norm", width)
+        x = b.reshape(b.layer_norm(x, "model.decoder.layer_norm", width), 1, width)
         if "proj_out.weight" in b.checkpoint:
             table = b.weight("proj_out.weight", config.vocab_size, width)
         b.output(b.op("Gemm", x, table, transB=1), "logits", [1, config.vocab_size])

@@ -68,8 +68,8 @@ class Stopwatch:
         self._steps.append((self._last_step[0] - wall, self._last_step[1] - runtime, 1))
 
     def metrics(self, load_time: float, input_tokens: int, audio_seconds: float) -> WhisperPerfMetrics:
-        spent, steps = self._spent, GenerationMetrics.of_call(self._steps, num_input_tokens=input_tokens)
-        metrics = WhisperPerfMetrics(load_time=load_time).add(steps)
+        spent = self._spent
+        metrics = WhisperPerfMetrics.of_call(self._steps, load_time=load_time, num_input_tokens=input_tokens)
         metrics.raw = attrs.evolve(
             metrics.raw,
             generate_durations=[self._elapsed()],

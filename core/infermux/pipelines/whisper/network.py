@@ -14,7 +14,7 @@ from infermux.pipelines.whisper.metrics import Stopwatch
 
 ENCODER_FILE, DECODER_FILE = "encoder.onnx", "decoder.onnx"
 # Raise this whenever `graphs` would build others.
-_GRAPH_VERSION = "1"
+_GRAPH_VERSION = "2"
 # Finite, because some kernels turn the exponential of minus infinity into NaN.
 _MASKED = -1e9
 
@@ -70,7 +70,7 @@ class Listener:
     def feed(self, token: int) -> Floats:
         """The logits of the token after this one."""
         position = len(self._queries)
-        step = {"token": np.array([token], np.int32), "position": np.array([position], np.int32)}
+        step = {"token": np.array([[token]], np.int32), "position": np.array([[position]], np.int32)}
         with self._watch.timing("runtime"):
             outputs = self._decoder.run(step | self._caches | self._audio)
         self._keys[:, :, position], self._values[..., position] = outputs["keys"], outputs["values"]
