@@ -17,7 +17,7 @@ CONFIG_FILE = "mlc-chat-config.json"
 #: Where the config of a folder that we converted holds its program.
 OUR_KEY = "infermux"
 #: Raise this whenever programs or packed weights change their meaning.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 # As in q4f16_1: the weights' bits (0 for as they are), then the type of all else.
 _QUANTIZATION = re.compile(r"q(\d)(b?f)(16|32)")

@@ -12,11 +12,11 @@ from typing import Any
 import attrs
 import numpy as np
 import tvm
-import tvm_ffi
 
 from infermux.plugin import Device, ModelError, UnsupportedFeatureError
 from infermux_mlc.devices import kind_of, largest_buffer, target_of, tvm_device
 from infermux_mlc.folder import Folder
+from infermux_mlc.program import LONG
 from infermux_mlc.shards import Record
 
 _GPU_KINDS = {"cuda", "metal", "vulkan", "opencl", "rocm", "hip", "webgpu"}
@@ -29,7 +29,8 @@ class Library:
     #: TVM's virtual machine, which holds the interface's functions.
     machine: Any
     metadata: Mapping[str, Any]
-    parameters: Any
+    #: The folder's, by name.
+    tensors: Mapping[str, Any]
     device: Any
 
 
@@ -69,9 +70,10 @@ def load_library(path: Path, folder: Folder, device: Device) -> Library:
         raise ModelError(
             f"{path} is for another model than mlc found in {folder.path}: {difference}. {_REMEDY}"
         )
-    records = [folder.records[parameter["name"]] for parameter in metadata["params"]]
+    records = list(folder.records.values())
     tensors = _in_main_memory(records) if device.kind == "cpu" else _on_gpu(records, device)
-    return Library(machine=machine, metadata=metadata, parameters=tvm_ffi.Array(tensors), device=handle)
+    by_name = dict(zip(folder.records, tensors, strict=True))
+    return Library(machine=machine, metadata=metadata, tensors=by_name, device=handle)
 
 
 def _gpu_kinds(module: Any) -> Iterator[str]:
@@ -85,13 +87,14 @@ def _differences(metadata: Mapping[str, Any], folder: Folder) -> Iterator[str]:
     for key in ("model_type", "quantization"):
         if key in metadata and metadata[key] != folder.config.get(key):
             yield f"its {key} is {metadata[key]}, not {folder.config.get(key)}"
-    for parameter in metadata["params"]:
+    stored = [parameter for parameter in metadata["params"] if not parameter.get("from_adapter")]
+    for parameter in stored:
         name, shape, dtype = parameter["name"], parameter["shape"], parameter["dtype"]
         if (record := folder.records.get(name)) is None:
             yield f"it takes {name}, which the folder lacks"
         elif dtype != record.dtype or not _fits(shape, record.shape):
             yield f"it takes {name} as {dtype} {shape}, not {record.dtype} {list(record.shape)}"
-    if unused := folder.records.keys() - {parameter["name"] for parameter in metadata["params"]}:
+    if unused := {name.removesuffix(LONG) for name in folder.records} - {part["name"] for part in stored}:
         yield f"it does not take {min(unused)}"
     if metadata.get("program") != (folder.program.digest if folder.program else None):
         yield "their weights agree in shape, but not what is computed with them"

@@ -1,14 +1,17 @@
 """The core's operations, recorded as a `Program` while their weights are written out."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import attrs
+import numpy as np
 from numpy.typing import NDArray
 
 from infermux.plugin import (
     Activation,
     Architecture,
     Attention,
+    Floats,
     Linear,
     Matrix,
     Norm,
@@ -16,9 +19,12 @@ from infermux.plugin import (
     require_handled,
 )
 from infermux_mlc.matrices import pack
-from infermux_mlc.program import Format, Heads, Layout, Node, Packing, Program
+from infermux_mlc.program import LONG, Format, Heads, Layout, Node, Packing, Program
 
 Write = Callable[[str, NDArray[Any]], None]
+
+_ATTENTION_FIELDS = {"layer", "heads", "kv_heads", "head_size", "scale", "window", "query_norm", "key_norm"}
+_ATTENTION_FIELDS |= {"rope_frequencies", "long_rope_frequencies", "rotary_size", "rope_scale"}
 
 
 def record(architecture: Architecture, weights: Format, layout: Layout, write: Write) -> Program:
@@ -26,8 +32,8 @@ def record(architecture: Architecture, weights: Format, layout: Layout, write: W
     architecture.build(recorder)
     if len(recorder.heads) != 1:
         raise UnsupportedFeatureError(
-            "This model's layers differ in their attention heads or rotation, which the mlc backend does "
-            "not handle. Choose another backend."
+            "This model's layers differ in their attention heads, which the mlc backend does not handle. "
+            "Choose another backend."
         )
     return Program(layout=layout, heads=recorder.heads.pop(), nodes=tuple(recorder.nodes))
 
@@ -40,6 +46,7 @@ class _Recorder:
         self.heads: set[Heads] = set()
         self._weights, self._layout, self._write = weights, layout, write
         self._packings: dict[str, Packing] = {}
+        self._known_angles: dict[object, int] = {}
 
     def embedding(self, table: Matrix) -> int:
         packing = self._matrix(table, sensitive=True)
@@ -47,38 +54,43 @@ class _Recorder:
             Node(operation="embedding", width=packing.inputs, weights=table.name, packing=packing)
         )
 
+    def replace_rows(self, x: int) -> int:
+        """The decoder does it, between the library's `embed` and the rest."""
+        if self.nodes[x].operation != "embedding":
+            raise UnsupportedFeatureError(
+                "This model takes an image's rows after its first operations, which the mlc backend does "
+                "not handle. Choose another backend."
+            )
+        return x
+
     def linear(self, x: int, linear: Linear) -> int:
-        require_handled(linear, {"weight", "bias"}, "mlc")
+        require_handled(linear, {"weight", "bias", "lora_rank"}, "mlc")
         name, packing = linear.weight.name, self._matrix(linear.weight, sensitive=linear.weight.sensitive)
-        y = self._add(
-            Node(operation="linear", width=packing.outputs, inputs=(x,), weights=name, packing=packing)
-        )
-        if linear.bias is None:
-            return y
-        bias = Node(operation="bias", width=packing.outputs, inputs=(y,), weights=f"bias_{y}")
-        return self._add(bias, [linear.bias])
+        width = packing.outputs
+        y = self._add(Node(operation="linear", width=width, inputs=(x,), weights=name, packing=packing))
+        if linear.bias is not None:
+            y = self._add(Node(operation="bias", width=width, inputs=(y,)), linear.bias)
+        if linear.lora_rank:
+            narrow = self._adapter_matrix(x, f"{name}.down", linear.lora_rank)
+            y = self.add(y, self._adapter_matrix(narrow, f"{name}.up", width))
+        return y
 
     def norm(self, x: int, norm: Norm) -> int:
-        require_handled(norm, {"weight", "epsilon"}, "mlc")
-        name, width = f"norm_{len(self.nodes)}", self.nodes[x].width
-        node = Node(operation="norm", width=width, inputs=(x,), weights=name, epsilon=float(norm.epsilon))
-        return self._add(node, [norm.weight])
+        node = Node(operation="norm", width=self.nodes[x].width, inputs=(x,), epsilons=_epsilons([norm]))
+        return self._add(node, norm.weight)
 
     def attention(self, qkv: int, attention: Attention) -> int:
-        require_handled(
-            attention, {"layer", "heads", "kv_heads", "head_size", "scale", "rope_frequencies"}, "mlc"
-        )
-        heads = Heads(
-            queries=attention.heads,
-            keys=attention.kv_heads,
-            size=attention.head_size,
-            rope_frequencies=tuple(attention.rope_frequencies.tolist()),
-        )
+        require_handled(attention, _ATTENTION_FIELDS, "mlc")
+        heads = Heads(queries=attention.heads, keys=attention.kv_heads, size=attention.head_size)
         self.heads.add(heads)
-        width, scale = heads.queries * heads.size, float(attention.scale)
-        return self._add(
-            Node(operation="attention", width=width, inputs=(qkv,), layer=attention.layer, scale=scale)
+        node = Node(
+            operation="attention",
+            width=heads.queries * heads.size,
+            inputs=(self._rotate(qkv, attention),),
+            layer=attention.layer,
+            window=attention.window,
         )
+        return self._add(node)
 
     def activation(self, x: int, activation: Activation) -> int:
         require_handled(activation, {"function", "size"}, "mlc")
@@ -100,8 +112,45 @@ class _Recorder:
             self._packings[matrix.name] = packing
         return self._packings[matrix.name]
 
-    def _add(self, node: Node, vectors: Iterable[NDArray[Any]] = ()) -> int:
-        for parameter, vector in zip(node.parameters(self._layout), vectors, strict=False):
-            self._write(parameter.name, vector)
+    def _adapter_matrix(self, x: int, name: str, outputs: int) -> int:
+        packing = Packing(outputs=outputs, inputs=self.nodes[x].width, format="float32")
+        node = Node(operation="linear", width=outputs, inputs=(x,), weights=name, packing=packing)
+        return self._add(attrs.evolve(node, from_adapter=True))
+
+    def _rotate(self, qkv: int, attention: Attention) -> int:
+        norms = [norm for norm in (attention.query_norm, attention.key_norm) if norm]
+        angles = self._angles(attention)
+        node = Node(
+            operation="rotate",
+            width=self.nodes[qkv].width,
+            inputs=(qkv, angles),
+            rotary_size=self.nodes[angles].width,
+            epsilons=_epsilons(norms),
+            scale=float(attention.scale),
+        )
+        return self._add(node, np.concatenate([norm.weight for norm in norms]) if norms else None)
+
+    def _angles(self, attention: Attention) -> int:
+        short, long = attention.rope_frequencies, attention.long_rope_frequencies
+        scale = 1.0 if attention.rope_scale is None else float(attention.rope_scale)
+        key = (short.tobytes(), None if long is None else long.tobytes(), scale)
+        if key not in self._known_angles:
+            width = attention.rotary_size or attention.head_size
+            self._known_angles[key] = self._add(Node(operation="angles", width=width, scale=scale), short)
+            if long is not None:
+                self._write(f"{self.nodes[-1].weights}{LONG}", np.asarray(long, np.float32))
+        return self._known_angles[key]
+
+    def _add(self, node: Node, vector: Floats | None = None) -> int:
+        if vector is not None:
+            name = f"{node.operation}_{len(self.nodes)}"
+            node = attrs.evolve(node, weights=name, vector_length=len(vector))
+            self._write(name, np.asarray(vector, np.float32))
         self.nodes.append(node)
         return len(self.nodes) - 1
+
+
+def _epsilons(norms: Sequence[Norm]) -> tuple[float, ...]:
+    for norm in norms:
+        require_handled(norm, {"weight", "epsilon"}, "mlc")
+    return tuple(float(norm.epsilon) for norm in norms)

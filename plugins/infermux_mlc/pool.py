@@ -10,6 +10,7 @@ from tvm_ffi import Shape
 from infermux.plugin import Cache, CacheFullError, Step
 from infermux_mlc.devices import turn_on
 from infermux_mlc.library import Library
+from infermux_mlc.parameters import Parameters
 from infermux_mlc.program import PAGE
 
 
@@ -37,14 +38,14 @@ class PagePool:
         self._free_pages = tvm.get_global_func("vm.builtin.attention_kv_cache_get_num_available_pages")
         self._pages = self._free_pages(self.state)
 
-    def add(self) -> "PagedCache":
-        cache = PagedCache(self, next(self._numbers), 0)
+    def add(self, parameters: Parameters) -> "PagedCache":
+        cache = PagedCache(self, next(self._numbers), 0, parameters)
         self._add(self.state, cache.number)
         return cache
 
     def fork(self, parent: "PagedCache") -> "PagedCache":
         self._require(1 if parent.length % PAGE else 0, self._free_pages(self.state))
-        child = PagedCache(self, next(self._numbers), parent.length)
+        child = PagedCache(self, next(self._numbers), parent.length, parent.parameters)
         with turn_on(self._device):
             self._fork(self.state, parent.number, child.number, -1)
         return child
@@ -88,10 +89,11 @@ class PagePool:
 
 
 class PagedCache(Cache):
-    def __init__(self, pool: PagePool, number: int, length: int) -> None:
+    def __init__(self, pool: PagePool, number: int, length: int, parameters: Parameters) -> None:
         self._pool = pool
         self.number = number
         self.length = length
+        self.parameters = parameters
 
     def fork(self) -> "PagedCache":
         return self._pool.fork(self)
@@ -101,6 +103,7 @@ class PagedCache(Cache):
 
     def close(self) -> None:
         self._pool.remove(self)
+        del self.parameters  # A closed cache must not keep the weights alive.
 
 
 def _pages(tokens: int) -> int:

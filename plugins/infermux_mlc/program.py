@@ -8,6 +8,19 @@ import attrs
 Format = Literal["float32", "float16", "int8", "int4"]
 #: How matrices are packed: in blocks of columns for our CPU kernels, or in rows for TVM's GPU rules.
 Layout = Literal["cpu", "gpu"]
+Operation = Literal[
+    "embedding",
+    "linear",
+    "bias",
+    "norm",
+    "angles",  # The cosines and then the sines of each row's position, which layers share.
+    "rotate",
+    "attention",
+    "silu",
+    "gelu_tanh",
+    "add",
+    "wanted_rows",
+]
 
 #: Outputs in one block of a CPU matrix.
 BLOCK = 16
@@ -17,6 +30,10 @@ GROUP = 32
 PAGE = 16
 #: The most tokens, and the most sequences or chosen logit rows, in one call of our libraries.
 MAX_TOKENS, MAX_ROWS = 1024, 64
+#: The zero point of int8 weights.
+INT8_ZERO = 128
+#: Ends the name of a tensor that takes the place of its namesake in a long context.
+LONG = ".long"
 
 
 @attrs.frozen(kw_only=True)
@@ -24,6 +41,7 @@ class Parameter:
     name: str
     shape: tuple[int, ...]
     dtype: str
+    from_adapter: bool = False
 
 
 @attrs.frozen(kw_only=True)
@@ -46,51 +64,63 @@ class Packing:
     def padded_inputs(self) -> int:
         return self.groups * GROUP
 
+    @property
+    def bits(self) -> int | None:
+        """Of a quantised value."""
+        return {"int8": 8, "int4": 4}.get(self.format)
+
     def parts(self, layout: Layout) -> list[Parameter]:
-        """The tensors that hold it: values, then any scales, then any zero points."""
-        rows, blocks, inputs, groups = self.outputs, self.blocks, self.padded_inputs, self.groups
-        parts: list[tuple[tuple[int, ...], str]]
-        match layout, self.format:
-            case "cpu", "int8":  # Each output's values lie in pairs, as `pmaddwd` takes them.
-                parts = [((blocks, inputs // 2, BLOCK, 2), "int8"), ((blocks, 1, BLOCK), "float32")]
-            case "cpu", "int4":  # The high halves of the bytes hold the next pair.
-                by_group = (blocks, groups, BLOCK)
-                parts = [
-                    ((blocks, inputs // 4, BLOCK, 2), "uint8"),
-                    (by_group, "float32"),
-                    (by_group, "uint8"),
-                ]
-            case "cpu", _:
-                parts = [((blocks, inputs, BLOCK), self.format)]
-            case "gpu", "int8":  # In words, since not every GPU can address bytes.
-                parts = [((rows, inputs // 4), "uint32"), ((rows, 1), "float32")]
-            case "gpu", "int4":
-                parts = [((rows, inputs // 8), "uint32"), *[((rows, groups), "float32")] * 2]
-            case _:
-                parts = [((rows, self.inputs), self.format)]
-        names = ("values", "scales", "zeros")
-        return [Parameter(name=n, shape=s, dtype=d) for n, (s, d) in zip(names, parts, strict=False)]
+        """The tensors that hold it: values, then any scales, then any zero points.
+
+        Quantised values are unsigned, and fill 32-bit words from the low end. int8's zero point is 128.
+        """
+        on_cpu = layout == "cpu"
+        columns: dict[str, tuple[int, str]]
+        if self.bits is None:
+            columns = {"values": (self.padded_inputs if on_cpu else self.inputs, self.format)}
+        else:
+            columns = {"values": (self.padded_inputs * self.bits // 32, "uint32"), "scales": (1, "float32")}
+        if self.format == "int4":  # Not every GPU can address narrow types.
+            columns["scales"] = (self.groups, "float16" if on_cpu else "float32")
+            columns["zeros"] = (self.groups, "uint8" if on_cpu else "float32")
+        return [
+            Parameter(name=name, shape=(self.blocks, n, BLOCK) if on_cpu else (self.outputs, n), dtype=dtype)
+            for name, (n, dtype) in columns.items()
+        ]
 
 
 @attrs.frozen(kw_only=True)
 class Node:
     """One operation, on the results of earlier ones."""
 
-    operation: Literal["embedding", "linear", "bias", "norm", "attention", "silu", "add", "wanted_rows"]
+    operation: Operation
     #: Values in each row of the result.
     width: int
     inputs: tuple[int, ...] = ()
     #: What its parameters' names start with.
     weights: str | None = None
+    #: Its weights are a matrix, or else a vector of this length.
     packing: Packing | None = None
-    epsilon: float = 0.0
-    layer: int = 0
+    vector_length: int = 0
+    #: The matrix is not in the folder: each session's adapter brings it.
+    from_adapter: bool = False
+    #: One for a norm. For a rotation, those of the queries' and the keys' norms, if it has them.
+    epsilons: tuple[float, ...] = ()
+    #: Multiplies the queries of `rotate`, or the cosines and sines of `angles`.
     scale: float = 1.0
+    rotary_size: int = 0
+    layer: int = 0
+    window: int | None = None
 
     def parameters(self, layout: Layout) -> list[Parameter]:
         if self.packing:
-            return [attrs.evolve(p, name=f"{self.weights}.{p.name}") for p in self.packing.parts(layout)]
-        return [Parameter(name=self.weights, shape=(self.width,), dtype="float32")] if self.weights else []
+            return [
+                attrs.evolve(part, name=f"{self.weights}.{part.name}", from_adapter=self.from_adapter)
+                for part in self.packing.parts(layout)
+            ]
+        if self.weights:
+            return [Parameter(name=self.weights, shape=(self.vector_length,), dtype="float32")]
+        return []
 
 
 @attrs.frozen(kw_only=True)
@@ -100,7 +130,11 @@ class Heads:
     queries: int
     keys: int
     size: int
-    rope_frequencies: tuple[float, ...]
+
+    @property
+    def count(self) -> int:
+        """Of queries, keys and values together."""
+        return self.queries + 2 * self.keys
 
 
 @attrs.frozen(kw_only=True)

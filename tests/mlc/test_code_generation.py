@@ -1,71 +1,92 @@
-"""Code for the devices that CI lacks. It is generated, and not run."""
+"""Code for the GPUs that CI lacks is generated and not run. Its kernels' descriptions run on the CPU."""
 
-import json
+import itertools
 import re
+from unittest.mock import Mock
 
 import attrs
-import cattrs
+import numpy as np
 import pytest
+import tvm
 
 import infermux
 from infermux.plugin import Device
-from infermux_mlc.compiler.build import build
+from infermux_conformance.checkpoint import write_checkpoint
+from infermux_conformance.families import FAMILIES, SLIDING_WINDOW
+from infermux_mlc.compiler import build
+from infermux_mlc.compiler.cpu.kernels import CpuKernels
+from infermux_mlc.compiler.cpu.tuning import Tuning
+from infermux_mlc.compiler.gpu import GpuKernels
 from infermux_mlc.devices import target_of
-from infermux_mlc.job import Job, Target
-from infermux_mlc.program import Program
+from infermux_mlc.folder import read_folder
+from infermux_mlc.job import Job
+from infermux_mlc.program import Heads, Node
 
 LIMITS = {"max_num_threads": 256, "max_threads_per_block": 256, "max_shared_memory_per_block": 32768}
 GPUS = {"metal": {"thread_warp_size": 32}, "cuda": {"arch": "sm_80"}}
+HEADS, ROWS = Heads(queries=4, keys=2, size=16), 3
 
 
-@pytest.fixture
-def program(converted, checkpoint):
-    def program(weights, layout):
-        config = json.loads((converted(checkpoint, weights=weights) / "mlc-chat-config.json").read_bytes())
-        return attrs.evolve(cattrs.structure(config["infermux"]["program"], Program), layout=layout)
-
-    return program
-
-
-def build_for_gpu(program, kind):
-    target = attrs.evolve(
-        target_of(Device(name="cpu", kind="cpu")), device={"kind": kind} | LIMITS | GPUS[kind]
-    )
-    return build(Job(program=program, target=target, activations="float32"), lambda: None)
+@pytest.fixture(scope="module")
+def program(converted, tmp_path_factory):
+    """One layer with head norms and a window, in which each type of weights occurs."""
+    gemma = write_checkpoint(tmp_path_factory.mktemp("gemma"), **FAMILIES["gemma3"], num_hidden_layers=1)
+    program = read_folder(converted(gemma)).program
+    formats = itertools.cycle(["int8", "int4", "float16", "float32", "int4"])
+    packings = {node.weights: node.packing for node in program.nodes if node.packing}
+    packings = {name: attrs.evolve(packing, format=next(formats)) for name, packing in packings.items()}
+    nodes = tuple(attrs.evolve(node, packing=packings.get(node.weights)) for node in program.nodes)
+    return attrs.evolve(program, nodes=nodes, layout="gpu")
 
 
-@pytest.mark.parametrize("weights", ["float32", "float16", "int8", "int4"])
 @pytest.mark.parametrize("kind", GPUS)
-def test_gpu_code_is_generated(program, kind, weights, load, converted, checkpoint, tmp_path):
-    executable = build_for_gpu(program(weights, "gpu"), kind)
+def test_gpu_code_is_generated(program, kind, load, folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(build, "build_module", spy := Mock(wraps=build.build_module))
+    device = {"kind": kind} | LIMITS | GPUS[kind]
+    target = attrs.evolve(target_of(Device(name="cpu", kind="cpu")), device=device)
+
+    executable = build.build(Job(program=program, target=target, activations="float32"), lambda: None)
 
     (host,) = executable.mod.imports
     (module,) = host.imports
     assert module.kind == kind
     source = module.inspect_source()
-    for name in ("embedding", "linear", "norm", "silu", "batch_decode", "batch_prefill"):
+    for name in ("embedding", "linear", "norm", "gelu_tanh", "rotate", "batch_decode", "batch_prefill"):
         assert re.search(rf"\b{name}\w*_kernel", source), name
-    assert bool(re.search(r"\bhalf\* ", source)) == (weights == "float16")
-    assert ("(uint)15" in source) == (weights == "int4")
+    for sign_of_weights in ("half* ", "(uint)15", "(uint)255"):
+        assert sign_of_weights in source
+    assert spy.call_args.args[2]["sliding_window_size"] == SLIDING_WINDOW  # The decoder stays within it.
 
     executable.export_library(library := str(tmp_path / "gpu.so"))
     with pytest.raises(infermux.ModelError, match=rf"(?s)(another device|compiled for {kind}).*model_lib"):
-        load(converted(checkpoint, weights=weights), model_lib=library)
+        load(folder, model_lib=library)
 
 
 @pytest.mark.parametrize(
-    ("triple", "cpu", "features", "activations", "instruction"),
+    ("node", "shapes"),
     [
-        ("aarch64-linux-gnu", "neoverse-n1", (), "float32", r"fmla\s+v\d+\.4s"),
-        ("x86_64-linux-gnu", "skylake-avx512", ("avx512bw",), "int16", r"vpmaddwd\s.*%zmm"),
+        (Node(operation="silu", width=24), [(1, ROWS, 48)]),
+        (Node(operation="gelu_tanh", width=24), [(1, ROWS, 48)]),
+        (Node(operation="angles", width=12, scale=1.2), [(ROWS,), (6,)]),
+        (Node(operation="rotate", width=128, rotary_size=16, scale=0.3), [(ROWS, 8, 16), (1, ROWS, 16)]),
+        (
+            Node(operation="rotate", width=128, rotary_size=12, scale=0.3, epsilons=(0.1, 0.5)),
+            [(ROWS, 8, 16), (1, ROWS, 12), (32,)],
+        ),
     ],
+    ids=lambda value: getattr(value, "operation", ""),
 )
-def test_other_cpus_get_vector_code(program, triple, cpu, features, activations, instruction):
-    machine = {"kind": "llvm", "mtriple": triple, "mcpu": cpu}
-    target = Target(device=machine, host=machine, cpu_features=features)
-
-    executable = build(
-        Job(program=program("int4", "cpu"), target=target, activations=activations), lambda: None
+def test_gpu_kernels_describe_what_cpu_kernels_compute(node, shapes, run_kernel):
+    inputs = [np.random.default_rng(0).normal(0, 2, shape).astype(np.float32) for shape in shapes]
+    if node.operation == "angles":
+        inputs[0] = np.array([0, 7, 40], np.int32)
+    kinds = (GpuKernels(tvm.target.Target("llvm")), CpuKernels(Tuning.choose((), "float32")))
+    functions = (
+        kind.rotate(node, HEADS, one_row=False) if node.rotary_size else kind.operation(node, one_row=False)
+        for kind in kinds
     )
+    shape = shapes[0] if node.rotary_size else (1, ROWS, node.width)
 
-    assert re.search(instruction, executable.mod.imports[0].inspect_source("asm"))
+    on_gpu, on_cpu = (run_kernel(function)(inputs, shape) for function in functions)
+
+    np.testing.assert_allclose(on_gpu, on_cpu, atol=1e-5, rtol=1e-5, equal_nan=False)

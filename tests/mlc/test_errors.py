@@ -42,9 +42,9 @@ def test_a_compiler_that_fails_leaves_nothing_behind(load, folder, tmp_path, mon
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"intermediate_size": 160}, "it takes .*gate_proj.* as int8"),
+        ({"intermediate_size": 160}, "it takes .*gate_proj.* as uint32"),
         ({"tie_word_embeddings": True}, "it takes lm_head.*which the folder lacks"),
-        ({"rope_theta": 500.0}, "not what is computed"),
+        ({"rms_norm_eps": 1e-4}, "not what is computed"),
     ],
 )
 def test_a_library_for_another_model(load, library, tmp_path, changes, cause):

@@ -91,8 +91,8 @@ def test_model_lib_is_refused_in_a_config_that_was_only_found(folder, library, m
 
 def test_models_of_one_shape_share_a_library(load, checkpoint, reply, tmp_path):
     first = reply(load(checkpoint))
-    stages = set()
-    other = load(write_checkpoint(tmp_path, seed=1), on_progress=lambda stage, *_: stages.add(stage))
+    stages, tuned = set(), write_checkpoint(tmp_path, seed=1, rope_theta=500.0)
+    other = load(tuned, on_progress=lambda stage, *_: stages.add(stage))
     assert reply(other) != first
     assert stages == {"convert"}
 

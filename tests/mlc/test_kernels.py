@@ -5,12 +5,12 @@ import shutil
 import numpy as np
 import pytest
 import safetensors.numpy
+from mlc_rounding import as_stored
 
 import infermux
-from infermux.plugin import quantize_int4, quantize_int8
 from infermux_conformance.checkpoint import write_checkpoint
 
-# An inner size over 512 takes several runs of int32 sums.
+# An inner size over 256 takes several runs of int32 sums.
 ODD = {"hidden_size": 72, "intermediate_size": 590, "num_attention_heads": 6, "num_key_value_heads": 2}
 ODD |= {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}
 ODD |= {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}
@@ -30,14 +30,9 @@ def odd(tmp_path_factory, device):
 def rounded(name, tensor, weights):
     if tensor.ndim == 1 or weights == "float32":
         return tensor
-    if weights == "float16":
-        return tensor.astype(np.float16).astype(np.float32)
-    if weights == "int8" or any(part in name for part in ("embed", "q_proj", "k_proj", "v_proj")):
-        quantized = quantize_int8(tensor)
-        return quantized.values[:, 0] * quantized.scales
-    quantized = quantize_int4(tensor, 32)
-    groups = (quantized.values - quantized.zero_points[..., None]) * quantized.scales[..., None]
-    return np.ascontiguousarray(groups.reshape(len(tensor), -1)[:, : tensor.shape[1]])
+    is_sensitive = any(part in name for part in ("embed", "q_proj", "k_proj", "v_proj"))
+    kind = "int8" if weights == "int4" and is_sensitive else weights
+    return np.ascontiguousarray(as_stored(tensor, kind), np.float32)
 
 
 def logprobs_with_rounded_weights(checkpoint, weights, folder):
@@ -51,22 +46,17 @@ def logprobs_with_rounded_weights(checkpoint, weights, folder):
         return engine.create_session().next_logprobs(IDS)
 
 
-@pytest.mark.parametrize(
-    ("weights", "activations"),
-    [
-        ("float32", "default"),
-        ("float16", "default"),
-        ("int8", "default"),
-        ("int4", "default"),
-        ("int8", "float32"),  # The path for CPUs other than x86.
-        ("int4", "float32"),
-    ],
-)
-def test_every_type_of_weights_computes_the_model(load, odd, device, weights, activations, tmp_path):
+def pytest_generate_tests(metafunc):
+    if "weights" in metafunc.fixturenames:
+        # On the CPU, test_matmul.py has the others. An int4 model holds int8 matrices too.
+        others = [] if metafunc.config.getoption("mlc_device") == "cpu" else ["float16", "int8"]
+        metafunc.parametrize("weights", ["float32", "int4", *others])
+
+
+def test_a_model_of_odd_sizes(load, odd, device, weights, tmp_path):
     expected = logprobs_with_rounded_weights(odd, weights, tmp_path)
-    tolerance = 0.02 if weights.startswith("int") and activations == "default" else 0.002
-    chosen = {"weights": weights, "activation_data_type": activations}
-    with load(odd, device=device, allow_emulation=True, **chosen) as engine:
+    tolerance = 0.02 if weights.startswith("int") else 0.002
+    with load(odd, device=device, allow_emulation=True, weights=weights) as engine:
         assert engine.info.weights == weights
         np.testing.assert_allclose(engine.create_session().next_logprobs(IDS), expected, atol=tolerance)
         # A prompt, more of it over a shared prefix, and single tokens: each has kernels of its own.

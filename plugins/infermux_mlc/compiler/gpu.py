@@ -1,6 +1,6 @@
 """GPU kernels: plain descriptions that TVM's rules schedule, and TVM's own paged attention."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tvm
@@ -10,8 +10,8 @@ from tvm.s_tir import dlight
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as tir
 
-from infermux_mlc.compiler.kernels import CacheKernels, PrimFunc
-from infermux_mlc.program import GROUP, PAGE, Heads, Node, Packing
+from infermux_mlc.compiler.kernels import GATE_TERMS, CacheKernels, PrimFunc
+from infermux_mlc.program import GROUP, INT8_ZERO, PAGE, Heads, Node, Packing
 
 Expr = Any
 Tensor = Any
@@ -19,21 +19,29 @@ Tensor = Any
 
 class GpuKernels:
     specializes = True
+    slides = False
 
     def __init__(self, target: Any) -> None:
         self._target = target
         # As in mlc-llm: that pass can leave the host's code with unbound variables.
-        self.pass_options: dict[str, Any] = {"config": {"tirx.disable_cse_tir": True}}
+        self.pass_options: Mapping[str, Any] = {"config": {"tirx.disable_cse_tir": True}}
 
     def operation(self, node: Node, *, one_row: bool) -> PrimFunc:
         rows = 1 if one_row else _size("rows")
         if node.packing:
             return (_embedding if node.operation == "embedding" else _linear)(node.packing, rows)
         if node.operation == "norm":
-            return _norm(rows, node.width, node.epsilon)
+            return _norm(rows, node.width, *node.epsilons)
         if node.operation in ("add", "bias"):
             return _add(rows, node.width, is_bias=node.operation == "bias")
-        return {"silu": _silu, "wanted_rows": _take}[node.operation](rows, node.width)
+        if node.operation == "angles":
+            return _angles(rows, node.width, node.scale)
+        if node.operation == "wanted_rows":
+            return _take(rows, node.width)
+        return _gated(rows, node.width, node.operation)
+
+    def rotate(self, node: Node, heads: Heads, *, one_row: bool) -> PrimFunc:
+        return _rotate(1 if one_row else _size("rows"), node, heads)
 
     def last_row(self, width: int) -> PrimFunc:
         x = te.placeholder((1, rows := _size("rows"), width))
@@ -49,7 +57,7 @@ class GpuKernels:
             prefill_cached=kv_cache._attention_prefill(*paged),
             decode=kv_cache._attention_decode(*paged),
             merge=_merge(heads),
-            split_and_rotate=_split_and_rotate(heads),
+            split=_split(heads),
             copy_page=kv_cache._copy_single_page(keys, PAGE, size, "float32", target),
         )
 
@@ -97,7 +105,7 @@ def _matrix(packing: Packing) -> tuple[list[Tensor], Callable[[Expr, Expr], Expr
 
     def weight(output: Expr, at: Expr) -> Expr:
         if packing.format == "int8":
-            return (field(output, at, 8) - 128.0) * parts[1][output, 0]
+            return (field(output, at, 8) - float(INT8_ZERO)) * parts[1][output, 0]
         if packing.format == "int4":
             return (field(output, at, 4) - parts[2][output, at // GROUP]) * parts[1][output, at // GROUP]
         return parts[0][output, at].astype("float32")
@@ -133,13 +141,18 @@ def _norm(rows: Expr, width: int, epsilon: float) -> PrimFunc:
     )
 
 
-def _silu(rows: Expr, width: int) -> PrimFunc:
-    x = te.placeholder((1, rows, 2 * width))
-    return _function(
-        [x],
-        (1, rows, width),
-        lambda b, row, i: x[b, row, i] * tirx.sigmoid(x[b, row, i]) * x[b, row, width + i],
-    )
+def _gated(rows: Expr, width: int, function: str) -> PrimFunc:
+    x, (linear, cubic) = te.placeholder((1, rows, 2 * width)), GATE_TERMS[function]
+
+    def value(b: Expr, row: Expr, i: Expr) -> Expr:
+        gate = x[b, row, i]
+        return (
+            gate
+            * tirx.sigmoid(gate * (linear + cubic * gate * gate) if cubic else gate)
+            * x[b, row, width + i]
+        )
+
+    return _function([x], (1, rows, width), value)
 
 
 def _add(rows: Expr, width: int, *, is_bias: bool) -> PrimFunc:
@@ -175,19 +188,50 @@ def _merge(heads: Heads) -> PrimFunc:
     return builder.get()
 
 
-def _split_and_rotate(heads: Heads) -> PrimFunc:
-    """TVM's own derives the frequencies from a few known formulas. This one is given them."""
-    rows, size, half = _size("rows"), heads.size, heads.size // 2
-    qkv = te.placeholder((rows, heads.queries + 2 * heads.keys, size))
+def _angles(rows: Expr, width: int, scale: float) -> PrimFunc:
+    half = width // 2
     positions, frequencies = te.placeholder((rows,), "int32"), te.placeholder((half,))
 
-    def rotated(row: Expr, head: Expr, i: Expr) -> Expr:
+    def value(_: Expr, row: Expr, i: Expr) -> Expr:
         angle = positions[row].astype("float32") * frequencies[i % half]
-        partner = qkv[row, head, (i + half) % size] * tirx.Select(i < half, -1.0, 1.0)
-        return qkv[row, head, i] * tirx.cos(angle) + partner * tirx.sin(angle)
+        return tirx.Select(i < half, tirx.cos(angle), tirx.sin(angle)) * scale
 
-    of_keys, first_value = (rows, heads.keys, size), heads.queries + heads.keys
-    queries = te.compute((rows, heads.queries, size), rotated, name="queries")
-    keys = te.compute(of_keys, lambda row, head, i: rotated(row, heads.queries + head, i), name="keys")
-    values = te.compute(of_keys, lambda row, head, i: qkv[row, first_value + head, i], name="values")
-    return _private([qkv, positions, queries, keys, values, frequencies])
+    return _function([positions, frequencies], (1, rows, width), value)
+
+
+def _rotate(rows: Expr, node: Node, heads: Heads) -> PrimFunc:
+    size, half, k = heads.size, node.rotary_size // 2, te.reduce_axis((0, heads.size), "k")
+    qkv, angles = te.placeholder((rows, heads.count, size)), te.placeholder((1, rows, node.rotary_size))
+    weights = [te.placeholder((2 * size,))] if node.epsilons else []
+    squares = te.compute(
+        (rows, heads.count), lambda row, h: te.sum(qkv[row, h, k] * qkv[row, h, k], axis=k), name="squares"
+    )
+
+    def value(row: Expr, head: Expr, i: Expr) -> Expr:
+        is_query = head < heads.queries
+
+        def normal(i: Expr) -> Expr:
+            if not weights:
+                return qkv[row, head, i]
+            root = tirx.sqrt(squares[row, head] / float(size) + tirx.Select(is_query, *node.epsilons))
+            return qkv[row, head, i] / root * tirx.Select(is_query, weights[0][i], weights[0][size + i])
+
+        partner = normal((i + half) % (2 * half)) * tirx.Select(i < half, -1.0, 1.0)
+        turned = normal(i) * angles[0, row, i % half] + partner * angles[0, row, half + i % half]
+        scaled = tirx.Select(i < 2 * half, turned, normal(i)) * tirx.Select(is_query, node.scale, 1.0)
+        return tirx.Select(head < heads.queries + heads.keys, scaled, qkv[row, head, i])
+
+    return _function([qkv, angles, *weights], qkv.shape, value)
+
+
+def _split(heads: Heads) -> PrimFunc:
+    rows = _size("rows")
+    qkv = te.placeholder((rows, heads.count, heads.size))
+
+    def part(first: int, count: int) -> Tensor:
+        return te.compute(
+            (rows, count, heads.size), lambda row, head, i: qkv[row, first + head, i], f"of_{first}"
+        )
+
+    parts = [part(0, heads.queries), *(part(heads.queries + n * heads.keys, heads.keys) for n in range(2))]
+    return _private([qkv, *parts, _size("rotates")])

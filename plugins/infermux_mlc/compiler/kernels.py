@@ -1,5 +1,7 @@
 """What a kind of device supplies to the graph."""
 
+import math
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 import attrs
@@ -7,6 +9,9 @@ import attrs
 from infermux_mlc.program import Heads, Node
 
 PrimFunc = Any
+
+#: Each activation is `x * sigmoid(a * x + b * x³)`, since `1 + tanh(y)` is `2 * sigmoid(2 * y)`.
+GATE_TERMS = {"silu": (1.0, 0.0), "gelu_tanh": (math.sqrt(8 / math.pi), math.sqrt(8 / math.pi) * 0.044715)}
 
 
 @attrs.frozen(kw_only=True)
@@ -18,18 +23,23 @@ class CacheKernels:
     prefill_cached: PrimFunc
     decode: PrimFunc
     merge: PrimFunc
-    split_and_rotate: PrimFunc
+    split: PrimFunc
     copy_page: PrimFunc
 
 
 class Kernels(Protocol):
     #: Whether a lone row gets kernels of its own.
     specializes: bool
+    #: Whether attention takes a window. TVM's cache has no room for one, so it travels as the scale.
+    slides: bool
     #: For TVM's `PassContext`.
-    pass_options: dict[str, Any]
+    pass_options: Mapping[str, Any]
 
     def operation(self, node: Node, *, one_row: bool) -> PrimFunc:
         """Takes the node's inputs, its parameters (or the wanted rows' positions), and its result."""
+
+    def rotate(self, node: Node, heads: Heads, *, one_row: bool) -> PrimFunc:
+        """Normalises and rotates the queries and keys, and scales the queries. Rows come split into heads."""
 
     def last_row(self, width: int) -> PrimFunc: ...
 

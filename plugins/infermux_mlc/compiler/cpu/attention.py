@@ -4,82 +4,59 @@ A call covers part of a sequence, such as a shared prefix. It also gives the log
 denominator, by which `merge` weighs the parts.
 """
 
-import functools
-import operator
 from collections.abc import Callable
 
-import attrs
 from tvm import tirx
 
 from infermux_mlc.compiler.cpu import ir
 from infermux_mlc.compiler.cpu.ir import Array, Expr, Register
-from infermux_mlc.compiler.cpu.pages import keys_at, pages_argument, put, values_at
+from infermux_mlc.compiler.cpu.pages import keys_at, pages_argument, put
+from infermux_mlc.compiler.cpu.softmax import Call, Part, attend
+from infermux_mlc.compiler.cpu.tuning import Tuning
 from infermux_mlc.program import PAGE, Heads
-
-_NEVER = -1e30
-# In prefill, up to this many query heads share each load of their keys and values.
-_MOST_HEADS_TOGETHER = 4
-# Floats of the output that are summed in registers at once.
-_SUMS = 64
-
-
-@attrs.frozen(kw_only=True)
-class _Call:
-    heads: Heads
-    rows: Expr
-    queries: Array
-    pages: Array
-    out: Array
-    log_sums: Array
-    scale: Expr
-
-
-#: For a row: how many tokens it attends to, and the page that holds each `PAGE` of them.
-_Context = Callable[[Expr], tuple[Expr, Callable[[Expr], Expr]]]
 
 
 @ir.kernel
-def decode(heads: Heads) -> None:
+def decode(heads: Heads, tuning: Tuning) -> None:
     """One row a sequence."""
     rows = ir.size("rows")
     queries, pages = ir.tensor([rows, heads.queries, heads.size]), pages_argument(heads)
-    context = _page_table(rows)
-    _table(), _table()  # Positions, for kernels that rotate as they go.
-    _attend(_finish_arguments(heads, rows, queries, pages, flags=1), context, together=1)
+    part = _cached_parts()
+    attend(_finish_arguments(heads, tuning, rows, queries, pages, flags=1), lambda row: part(row, row))
 
 
 @ir.kernel
-def prefill_cached(heads: Heads) -> None:
+def prefill_cached(heads: Heads, tuning: Tuning) -> None:
     """New rows over the tokens before them."""
-    rows, sequences = ir.size("rows"), ir.size("sequences")
+    rows = ir.size("rows")
     queries, starts, pages = ir.tensor([rows, heads.queries, heads.size]), _table(), pages_argument(heads)
-    context = _page_table(sequences)
-    _table(), _table()
-    call = _finish_arguments(heads, rows, queries, pages, flags=2)
-    _attend(call, lambda row: context(_sequence_of(row, starts)), _heads_together(heads))
+    part = _cached_parts()
+    call = _finish_arguments(heads, tuning, rows, queries, pages, flags=2)
+    attend(call, lambda row: part(_sequence_of(row, starts), row))
 
 
 @ir.kernel
-def prefill_new(heads: Heads) -> None:
+def prefill_new(heads: Heads, tuning: Tuning) -> None:
     """New rows over each other, causally. They are not in the cache yet, so they get pages of their own."""
     rows, sequences = ir.size("rows"), ir.size("sequences")
     queries, starts = ir.tensor([rows, heads.queries, heads.size]), _table()
     keys, values = (ir.tensor([rows, heads.keys, heads.size]) for _ in range(2))
     _table(), _table(), _table(sequences)
     pages = ir.workspace(keys_at(heads, rows // PAGE + sequences, 0))
-    call = _finish_arguments(heads, rows, queries, pages, flags=2)
+    call = _finish_arguments(heads, tuning, rows, queries, pages, flags=2)
 
-    def context(row: Expr) -> tuple[Expr, Callable[[Expr], Expr]]:
+    def part(row: Expr) -> Part:
         sequence = _sequence_of(row, starts)
         start = ir.let(ir.index(starts.load(sequence)))
-        return row - start + 1, lambda number: start // PAGE + sequence + number
+        first_page = ir.let(start // PAGE + sequence)
+        return Part(length=row - start + 1, place=row - start, page=lambda number: first_page + number)
 
     def fill(row: Expr) -> None:
-        length, page = context(row)
-        put(heads, pages, page(0) * PAGE + length - 1, keys, values, row)
+        new = part(row)
+        put(heads, pages, new.page(0) * PAGE + new.place, keys, values, row)
 
     ir.each_row(rows, fill)
-    _attend(call, context, _heads_together(heads))
+    attend(call, part)
 
 
 @ir.kernel
@@ -110,23 +87,36 @@ def _results(heads: Heads, rows: Expr) -> tuple[Array, Array]:
     return ir.tensor([rows, heads.queries, heads.size]), ir.tensor([rows, heads.queries])
 
 
-def _page_table(sequences: Expr) -> _Context:
-    starts, numbers, last_lengths = _table(), _table(), _table(sequences)
+def _cached_parts() -> Callable[[Expr, Expr], Part]:
+    """Takes the page table and the positions as the next arguments. Gives a sequence's part, for a row."""
+    starts, numbers, last_lengths, part_positions, row_positions = (_table() for _ in range(5))
 
-    def context(sequence: Expr) -> tuple[Expr, Callable[[Expr], Expr]]:
+    def part(sequence: Expr, row: Expr) -> Part:
         first = ir.let(ir.index(starts.load(sequence)))
         full_pages = ir.index(starts.load(sequence + 1)) - first - 1
-        length = tirx.max(full_pages * PAGE + ir.index(last_lengths.load(sequence)), ir.index(0))
-        return length, lambda number: ir.index(numbers.load(first + number))
+        return Part(
+            length=tirx.max(full_pages * PAGE + ir.index(last_lengths.load(sequence)), ir.index(0)),
+            place=ir.index(row_positions.load(row) - part_positions.load(sequence)),
+            page=lambda number: ir.index(numbers.load(first + number)),
+        )
 
-    return context
+    return part
 
 
-def _finish_arguments(heads: Heads, rows: Expr, queries: Array, pages: Array, flags: int) -> _Call:
+def _finish_arguments(
+    heads: Heads, tuning: Tuning, rows: Expr, queries: Array, pages: Array, flags: int
+) -> Call:
     out, log_sums = _results(heads, rows)
     *_, scale = (ir.scalar(dtype) for dtype in ["int64"] * flags + ["float32"] * 3)
-    return _Call(
-        heads=heads, rows=rows, queries=queries, pages=pages, out=out, log_sums=log_sums, scale=scale
+    return Call(
+        heads=heads,
+        tuning=tuning,
+        rows=rows,
+        queries=queries,
+        pages=pages,
+        out=out,
+        log_sums=log_sums,
+        window=ir.index(scale),  # See `Kernels.slides`.
     )
 
 
@@ -135,78 +125,3 @@ def _sequence_of(row: Expr, starts: Array) -> Expr:
     with ir.repeat_while(ir.index(starts.load(sequence.get() + 1)) <= row):
         sequence.add(1)
     return ir.let(sequence.get())
-
-
-def _heads_together(heads: Heads) -> int:
-    return max(n for n in range(1, _MOST_HEADS_TOGETHER + 1) if heads.queries // heads.keys % n == 0)
-
-
-def _attend(call: _Call, context: _Context, together: int) -> None:
-    """A softmax that is rescaled page by page, so that no row of scores is ever stored."""
-    heads, size = call.heads, call.heads.size
-    with ir.parallel(heads.queries // together * call.rows) as task:
-        head, turn = ir.let(task // call.rows * together), ir.let(task % call.rows)
-        # Early rows see fewer tokens, so each thread takes rows from both ends.
-        row = ir.let(tirx.Select(turn % 2 == 0, turn // 2, call.rows - 1 - turn // 2))
-        length, page_of = context(row)
-        length, first = ir.let(length), ir.let(row * heads.queries + head)
-        key_head = ir.let(head // (heads.queries // heads.keys))
-        tops = [Register(ir.splat(_NEVER, 1)) for _ in range(together)]
-        sums = [Register(ir.splat(0.0, PAGE)) for _ in range(together)]
-        weights, outputs = ir.local(together * PAGE), ir.local(together * size)
-        with ir.vectors(together * size) as (at, lanes):
-            outputs.store(at, ir.splat(0.0, lanes))
-        with ir.loop((length + PAGE - 1) // PAGE) as number:
-            page, used = ir.let(page_of(number)), ir.let(tirx.min(length - number * PAGE, ir.index(PAGE)))
-            is_used = ir.let(tirx.Ramp(0, 1, PAGE)) < ir.splat(ir.cast(used, "int32"), PAGE)
-            fades = []
-            for each, raw in enumerate(_scores(call, first, together, page, key_head)):
-                scores = ir.let(
-                    tirx.Select(is_used, raw * ir.splat(call.scale, PAGE), ir.splat(_NEVER, PAGE))
-                )
-                top = ir.let(tirx.max(tops[each].get(), ir.reduce(scores, tirx.max)))
-                fades.append(ir.exp(tops[each].get() - top))
-                shares = ir.exp(scores - ir.splat(top, PAGE))
-                tops[each].set(top)
-                sums[each].set(sums[each].get() * ir.splat(fades[each], PAGE) + shares)
-                weights.store(each * PAGE, shares)
-            _add_values(call, outputs, weights, fades, values_at(heads, page, key_head), used)
-        for each in range(together):
-            total = ir.let(tirx.max(ir.reduce(sums[each].get(), operator.add), 1e-30))  # Zero with no tokens.
-            call.log_sums.store(first + each, tops[each].get() + tirx.log(total))
-            with ir.vectors(size) as (at, lanes):
-                mean = outputs.load(each * size + at, lanes) * ir.splat(1.0 / total, lanes)
-                call.out.store((first + each) * size + at, mean)
-
-
-def _scores(call: _Call, first: Expr, together: int, page: Expr, key_head: Expr) -> list[Expr]:
-    size = call.heads.size
-    chains = 4 if together == 1 and size % 4 == 0 else 2 if together < 3 else 1
-    sums = [[Register(ir.splat(0.0, PAGE)) for _ in range(chains)] for _ in range(together)]
-    start = ir.let(keys_at(call.heads, page, key_head))
-    with ir.loop(size // chains) as step:
-        for chain in range(chains):
-            at = step * chains + chain
-            keys = ir.let(call.pages.load(start + at * PAGE, PAGE))
-            # The page's values are wanted next, and in decoding they come from main memory.
-            call.pages.prefetch(start + at * PAGE, 4 * call.heads.keys * PAGE * size)
-            for each in range(together):
-                sums[each][chain].add(keys * ir.splat(call.queries.load((first + each) * size + at), PAGE))
-    return [functools.reduce(operator.add, (part.get() for part in parts)) for parts in sums]
-
-
-def _add_values(
-    call: _Call, outputs: Array, weights: Array, fades: list[Expr], start: Expr, used: Expr
-) -> None:
-    size = call.heads.size
-    with ir.vectors(size, _SUMS >> (len(fades) - 1).bit_length()) as (at, lanes):
-        sums = [
-            Register(outputs.load(each * size + at, lanes) * ir.splat(fade, lanes))
-            for each, fade in enumerate(fades)
-        ]
-        with ir.loop(used) as token:
-            values = ir.let(call.pages.load(start + token * size + at, lanes))
-            for each, total in enumerate(sums):
-                total.add(values * ir.splat(weights.load(each * PAGE + token), lanes))
-        for each, total in enumerate(sums):
-            outputs.store(each * size + at, total.get())

@@ -16,7 +16,7 @@ PrimFunc = Any
 P = ParamSpec("P")
 
 # Waking the other threads costs more than this many rows of light work.
-_SERIAL_ROWS = 4
+_SERIAL_ROWS = 8
 
 
 def kernel(write: Callable[P, None]) -> Callable[P, PrimFunc]:
@@ -130,12 +130,21 @@ def vectors(width: int, most: int = 16) -> Iterator[tuple[Expr, int]]:
 
 
 def let(value: Expr) -> Expr:
-    """Computed once, here."""
-    return tir.Bind(value) if _dtype(value) == "int64" else Register(value).get()  # TVM binds no vectors.
+    """Computed once, here. TVM's own binding takes no vectors, and its passes spend seconds analysing it."""
+    return Register(value).get()
 
 
 def index(value: Expr) -> Expr:
     return tirx.const(value, "int64") if isinstance(value, int) else cast(value, "int64")
+
+
+def count_of(total: Expr, each: int) -> Expr:
+    """How many pieces cover `total`, which is not negative."""
+    return tirx.truncdiv(total + (each - 1), index(each))
+
+
+def scalar_type(value: Expr) -> str:
+    return _dtype(value).partition("x")[0]
 
 
 def lanes_of(value: Expr) -> int:

@@ -1,7 +1,9 @@
+from collections.abc import Mapping
 from typing import Any
 
-from infermux_mlc.compiler.cpu import attention, pages, rows
-from infermux_mlc.compiler.cpu.matmul import Tuning, matmul
+from infermux_mlc.compiler.cpu import attention, pages, rotation, rows
+from infermux_mlc.compiler.cpu.matmul import matmul
+from infermux_mlc.compiler.cpu.tuning import Tuning
 from infermux_mlc.compiler.kernels import CacheKernels, PrimFunc
 from infermux_mlc.program import Heads, Node
 
@@ -10,7 +12,9 @@ from infermux_mlc.program import Heads, Node
 _NEEDLESS_PASSES = (
     "s_tir.CompactBufferAllocation",
     "s_tir.HoistIfThenElse",
+    "s_tir.InjectPermutedLayout",
     "s_tir.InjectVirtualThread",
+    "s_tir.LoopPartition",
     "s_tir.RenormalizeSplitPattern",
     "tirx.CommonSubexprElim",
     "tirx.NarrowDataType",
@@ -22,20 +26,28 @@ _NEEDLESS_PASSES = (
 
 class CpuKernels:
     specializes = False
+    slides = True
+    pass_options: Mapping[str, Any] = {"disabled_pass": _NEEDLESS_PASSES}
 
     def __init__(self, tuning: Tuning) -> None:
         self._tuning = tuning
-        self.pass_options: dict[str, Any] = {"disabled_pass": _NEEDLESS_PASSES}
 
     def operation(self, node: Node, *, one_row: bool) -> PrimFunc:
         if node.packing:
             is_table = node.operation == "embedding"
-            return rows.embedding(node.packing) if is_table else matmul(node.packing, self._tuning)
+            return rows.embedding(node.packing) if is_table else matmul(node.packing.format, self._tuning)
         if node.operation == "norm":
-            return rows.norm(node.width, node.epsilon)
+            return rows.norm(node.width, *node.epsilons)
         if node.operation in ("add", "bias"):
             return rows.add(node.width, is_bias=node.operation == "bias")
-        return {"silu": rows.silu, "wanted_rows": rows.take}[node.operation](node.width)
+        if node.operation == "angles":
+            return rotation.angles(node.width, node.scale)
+        if node.operation == "wanted_rows":
+            return rows.take(node.width)
+        return rows.gated(node.width, node.operation)
+
+    def rotate(self, node: Node, heads: Heads, *, one_row: bool) -> PrimFunc:
+        return rotation.rotate(node, heads)
 
     def last_row(self, width: int) -> PrimFunc:
         return rows.last_row(width)
@@ -43,11 +55,11 @@ class CpuKernels:
     def cache(self, heads: Heads) -> CacheKernels:
         return CacheKernels(
             append=pages.append(heads),
-            prefill_new=attention.prefill_new(heads),
-            prefill_cached=attention.prefill_cached(heads),
-            decode=attention.decode(heads),
+            prefill_new=attention.prefill_new(heads, self._tuning),
+            prefill_cached=attention.prefill_cached(heads, self._tuning),
+            decode=attention.decode(heads, self._tuning),
             merge=attention.merge(heads),
-            split_and_rotate=pages.split_and_rotate(heads),
+            split=pages.split(heads),
             copy_page=pages.copy_page(heads),
         )
 

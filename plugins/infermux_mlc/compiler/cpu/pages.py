@@ -3,8 +3,6 @@
 So a head's keys lie as `[size, PAGE]`, and one vector scores a whole page. Values lie as `[PAGE, size]`.
 """
 
-from tvm import tirx
-
 from infermux_mlc.compiler.cpu import ir
 from infermux_mlc.compiler.cpu.ir import Array, Expr
 from infermux_mlc.program import PAGE, Heads
@@ -52,33 +50,17 @@ def copy_page(heads: Heads) -> None:
 
 
 @ir.kernel
-def split_and_rotate(heads: Heads) -> None:
-    rows, size, half = ir.size("rows"), heads.size, heads.size // 2
-    all_heads = heads.queries + 2 * heads.keys
-    qkv, positions = ir.tensor([rows, all_heads, size]), ir.tensor([rows], "int32", is_view=True)
-    queries, keys, values = (
-        ir.tensor([rows, count, size]) for count in (heads.queries, heads.keys, heads.keys)
-    )
-    frequencies = ir.tensor([half])
+def split(heads: Heads) -> None:
+    rows = ir.size("rows")
+    qkv, _positions = ir.tensor([rows, heads.count, heads.size]), ir.tensor([rows], "int32", is_view=True)
+    counts = (heads.queries, heads.keys, heads.keys)
+    parts = [ir.tensor([rows, count, heads.size]) for count in counts]
+    _rotates = ir.scalar("int64")
 
     def body(row: Expr) -> None:
-        cosines, sines = ir.local(half), ir.local(half)
-        with ir.loop(half) as at:
-            angle = ir.let(ir.cast(positions.load(row), "float32") * frequencies.load(at))
-            cosines.store(at, tirx.cos(angle))
-            sines.store(at, tirx.sin(angle))
-        for out, first, count in ((queries, 0, heads.queries), (keys, heads.queries, heads.keys)):
-            with ir.loop(count) as head, ir.vectors(half) as (at, lanes):
-                source, target = (
-                    (row * all_heads + first + head) * size + at,
-                    (row * count + head) * size + at,
-                )
-                low, high = ir.let(qkv.load(source, lanes)), ir.let(qkv.load(source + half, lanes))
-                cosine, sine = cosines.load(at, lanes), sines.load(at, lanes)
-                out.store(target, low * cosine - high * sine)
-                out.store(target + half, high * cosine + low * sine)
-        with ir.vectors(heads.keys * size) as (at, lanes):
-            source = (row * all_heads + heads.queries + heads.keys) * size + at
-            values.store(row * heads.keys * size + at, qkv.load(source, lanes))
+        for number, (part, count) in enumerate(zip(parts, counts, strict=True)):
+            start = (row * heads.count + sum(counts[:number])) * heads.size
+            with ir.vectors(count * heads.size) as (at, lanes):
+                part.store(row * count * heads.size + at, qkv.load(start + at, lanes))
 
     ir.each_row(rows, body)

@@ -6,8 +6,9 @@ import operator
 from tvm import tirx
 
 from infermux_mlc.compiler.cpu import ir
-from infermux_mlc.compiler.cpu.ir import Expr
-from infermux_mlc.program import BLOCK, Packing
+from infermux_mlc.compiler.cpu.ir import Array, Expr
+from infermux_mlc.compiler.kernels import GATE_TERMS
+from infermux_mlc.program import BLOCK, INT8_ZERO, Packing
 
 
 @ir.kernel
@@ -17,49 +18,51 @@ def embedding(packing: Packing) -> None:
     tokens = ir.tensor([rows], "int32")
     values, *scales = [ir.tensor(part.shape, part.dtype) for part in packing.parts("cpu")]
     out = ir.tensor([rows, width])
-    together = 2 if scales else 1
+    together = 32 // packing.bits if packing.bits else 1
 
-    def body(row: Expr) -> None:
+    with ir.parallel(rows) as row:
         token = ir.let(ir.index(tokens.load(row)))
-        start = token // BLOCK * (BLOCK * packing.padded_inputs) + token % BLOCK * together
+        start = ir.let(token // BLOCK * (BLOCK * packing.padded_inputs // together) + token % BLOCK)
         with ir.loop(width) as at:
-            value = ir.cast(
-                values.load(start + at // together * (together * BLOCK) + at % together), "float32"
-            )
-            out.store(row * width + at, value * scales[0].load(token) if scales else value)
+            value = values.load(start + at // together * BLOCK)
+            if scales:  # A table is never narrower than int8.
+                byte = value >> ir.cast(at % together * 8, "uint32") & tirx.const(255, "uint32")
+                value = (ir.cast(byte, "float32") - float(INT8_ZERO)) * scales[0].load(token)
+            out.store(row * width + at, ir.cast(value, "float32"))
 
-    ir.each_row(rows, body)
+
+def normalise(
+    x: Array, out: Array, start: Expr, width: int, weights: Array, first_weight: Expr, epsilon: Expr
+) -> None:
+    squares = ir.Register(ir.splat(0.0, math.gcd(width, 16)))
+    with ir.vectors(width) as (at, lanes):
+        value = ir.let(x.load(start + at, lanes))
+        squares.add(value * value)
+    scale = ir.let(1.0 / tirx.sqrt(ir.reduce(squares.get(), operator.add) / float(width) + epsilon))
+    with ir.vectors(width) as (at, lanes):
+        normal = x.load(start + at, lanes) * ir.splat(scale, lanes)
+        out.store(start + at, normal * weights.load(first_weight + at, lanes))
 
 
 @ir.kernel
 def norm(width: int, epsilon: float) -> None:
     rows = ir.size("rows")
-    x, weight, out = ir.tensor([1, rows, width]), ir.tensor([width]), ir.tensor([1, rows, width])
-
-    def body(row: Expr) -> None:
-        squares = ir.Register(ir.splat(0.0, math.gcd(width, 16)))
-        with ir.vectors(width) as (at, lanes):
-            value = ir.let(x.load(row * width + at, lanes))
-            squares.add(value * value)
-        scale = ir.let(1.0 / tirx.sqrt(ir.reduce(squares.get(), operator.add) / float(width) + epsilon))
-        with ir.vectors(width) as (at, lanes):
-            normal = x.load(row * width + at, lanes) * ir.splat(scale, lanes)
-            out.store(row * width + at, normal * weight.load(at, lanes))
-
-    ir.each_row(rows, body)
+    x, weights, out = ir.tensor([1, rows, width]), ir.tensor([width]), ir.tensor([1, rows, width])
+    ir.each_row(rows, lambda row: normalise(x, out, row * width, width, weights, 0, epsilon))
 
 
 @ir.kernel
-def silu(width: int) -> None:
-    rows = ir.size("rows")
+def gated(width: int, function: str) -> None:
+    rows, (linear, cubic) = ir.size("rows"), GATE_TERMS[function]
     x, out = ir.tensor([1, rows, 2 * width]), ir.tensor([1, rows, width])
 
     def body(row: Expr) -> None:
         with ir.vectors(width) as (at, lanes):
             gate, up = ir.let(x.load(2 * row * width + at, lanes)), x.load((2 * row + 1) * width + at, lanes)
-            out.store(
-                row * width + at, gate / (ir.splat(1.0, lanes) + ir.exp(gate * ir.splat(-1.0, lanes))) * up
-            )
+            slope = ir.splat(-linear, lanes)
+            if cubic:
+                slope -= ir.splat(cubic, lanes) * gate * gate
+            out.store(row * width + at, gate / (ir.splat(1.0, lanes) + ir.exp(gate * slope)) * up)
 
     ir.each_row(rows, body)
 
