@@ -1,0 +1,1 @@
+"""The OpenAI-compatible server. Only `settings` imports without the `serve` extra."""

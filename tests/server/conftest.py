@@ -1,0 +1,41 @@
+import pytest
+from servers import serving
+
+import infermux
+from infermux_conformance.diffusion import write_diffusion
+from infermux_conformance.voice import write_voice
+from infermux_conformance.whisper_checkpoint import write_whisper_checkpoint
+
+# With tools in the Hermes format, and a switch that opens the reasoning.
+TEMPLATE = (
+    "{% for t in tools or () %}{{ t.function.name }} {% endfor %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
+    "{% for c in m.tool_calls or () %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}"
+    "<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{{ '<think>' if enable_thinking }}{% endif %}"
+)
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("server")
+    write_whisper_checkpoint(folder / "whisper")
+    write_voice(folder / "voice")
+    write_diffusion(folder / "painter")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def server(models, checkpoint):
+    """With a model for every route."""
+    flags = ["--transcriber", "./whisper", "--speaker", "./voice", "--painter", "./painter"]
+    with serving(models, checkpoint, *flags, "--chat-template", TEMPLATE) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def engine(checkpoint):
+    """What the server's replies must equal."""
+    settings = {"backend": "onnxruntime", "weights": "float32", "threads": 1}
+    with infermux.load(checkpoint, session={"chat_template": TEMPLATE}, **settings) as loaded:
+        yield loaded

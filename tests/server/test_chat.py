@@ -1,0 +1,160 @@
+"""`/v1/chat/completions` through the official client."""
+
+import base64
+import json
+from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
+
+import openai
+import pydantic
+import pytest
+from servers import serving
+
+import infermux
+from infermux.media.images import encode_picture, read_picture
+from infermux_conformance.vision_checkpoint import noise_picture, write_vision_checkpoint
+
+
+class Trip(pydantic.BaseModel):
+    island: Literal["Sky", "Møn"]
+    by_ferry: bool
+
+
+TOOL = {"type": "function", "function": {"name": "book", "parameters": Trip.model_json_schema()}}
+TOOL["function"]["parameters"]["additionalProperties"] = False
+USER = {"role": "user", "content": "Hello world"}
+
+
+def alone(engine, *turns, options=None, **request):
+    with engine.create_session(**options or {}) as session:
+        for role, content, *more in turns or [("user", "Hello world")]:
+            session.add_message(role, content, **dict(*more))
+        return session.predict(**{"max_new_tokens": 8} | request)
+
+
+@pytest.fixture(params=["whole", "streamed"])
+def chat(request, server):
+    """Gives a completion, which the client may have put together from a stream."""
+
+    def streamed(**parameters):
+        state = openai.lib.streaming.chat.ChatCompletionStreamState()
+        for chunk in server.chat(stream=True, stream_options={"include_usage": True}, **parameters):
+            state.handle_chunk(chunk)
+        return state.current_completion_snapshot
+
+    return server.chat if request.param == "whole" else streamed
+
+
+def test_a_conversation(chat, engine):
+    expected = alone(engine, ("system", "north"), ("user", "Hello"), ("assistant", "ferry"), ("user", "a b"))
+    messages = [
+        {"role": "developer", "content": "north"},
+        {"role": "user", "content": "Hello"},
+        {"role": "assistant", "content": "ferry"},
+        {"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": " b"}]},
+    ]
+    reply = chat(messages=messages)
+    assert (reply.choices[0].message.role, reply.choices[0].message.content) == ("assistant", expected.text)
+    assert (reply.model, reply.usage.prompt_tokens) == ("tiny", expected.metrics.num_input_tokens)
+    again = chat(messages=messages).usage
+    assert 0 < again.prompt_tokens_details.cached_tokens <= again.prompt_tokens == reply.usage.prompt_tokens
+
+
+def test_a_token_limit_and_the_usage_chunk(server):
+    limits = {"max_completion_tokens": 3, "max_tokens": openai.omit}
+    *chunks, last = server.chat(stream=True, stream_options={"include_usage": True}, **limits)
+    assert 0 < sum(bool(chunk.choices[0].delta.content) for chunk in chunks) <= 3
+    assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + ["length"]
+    assert (last.choices, last.usage.completion_tokens) == ([], 3)
+    assert all(chunk.usage is None and chunk.id == last.id for chunk in chunks)
+    assert all(chunk.choices for chunk in server.chat(stream=True))
+
+
+def test_seeded_choices_with_log_probabilities(chat, engine):
+    expected = alone(engine, num_responses=3, temperature=0.8, seed=1, logprobs=2).candidates
+    reply = chat(n=3, temperature=0.8, seed=1, logprobs=True, top_logprobs=2)
+    assert len({candidate.text for candidate in expected}) == 3
+    assert reply.usage.completion_tokens == 24
+    for choice, candidate in zip(reply.choices, expected, strict=True):
+        tokens = choice.logprobs.content
+        assert choice.message.content == candidate.text
+        assert (
+            bytes(byte for token in tokens for byte in token.bytes).decode(errors="replace") == candidate.text
+        )
+        assert [t.logprob for t in tokens] == pytest.approx([t.logprob for t in candidate.logprobs], abs=1e-4)
+        assert {len(token.top_logprobs) for token in tokens} == {2}
+
+
+def test_a_stop(chat, engine):
+    text = alone(engine).text
+    (choice,) = chat(stop=[text[-2:]]).choices
+    assert (choice.message.content, choice.finish_reason) == (text.partition(text[-2:])[0], "stop")
+
+
+def test_concurrent_replies_equal_their_runs_alone(server, engine):
+    def ask(seed):
+        return server.chat(temperature=0.8, seed=seed, max_tokens=24).choices[0].message.content
+
+    with ThreadPoolExecutor(8) as pool:
+        together = list(pool.map(ask, range(8)))
+    assert together == [alone(engine, temperature=0.8, seed=n, max_new_tokens=24).text for n in range(8)]
+
+
+def test_response_formats(server):
+    reply = server.client.chat.completions.parse(model="tiny", messages=[USER], response_format=Trip)
+    assert isinstance(reply.choices[0].message.parsed, Trip)
+    assert server.chat(response_format={"type": "json_object"}).choices[0].message.content.startswith("{")
+    assert server.chat(extra_body={"regex": "yes|no"}).choices[0].message.content in ("yes", "no")
+
+
+@pytest.mark.parametrize("tool_choice", ["required", {"type": "function", "function": {"name": "book"}}])
+def test_a_tool_call_and_its_result(chat, engine, tool_choice):
+    choices = chat(tools=[TOOL], tool_choice=tool_choice, max_tokens=200, n=2).choices
+    for choice in choices:
+        (call,) = choice.message.tool_calls
+        assert (choice.finish_reason, call.type, call.function.name) == ("tool_calls", "function", "book")
+        assert not choice.message.content and isinstance(call.function.arguments, str)
+        Trip.model_validate_json(call.function.arguments)
+
+    result = {"role": "tool", "tool_call_id": call.id, "content": "done"}
+    reply = chat(tools=[TOOL], messages=[USER, choice.message, result])
+    made = infermux.ToolCall(id=call.id, name="book", arguments=json.loads(call.function.arguments))
+    turns = [("assistant", "", {"tool_calls": [made]}), ("tool", "done", {"tool_call_id": call.id})]
+    expected = alone(engine, ("user", "Hello world"), *turns, tools=[TOOL])
+    assert reply.choices[0].message.content == expected.text
+
+
+def test_strict_arguments_are_enforced_or_refused(server):
+    tools = [openai.pydantic_function_tool(Trip)]
+    (choice,) = server.chat(tools=tools, tool_choice="required", max_tokens=200).choices
+    Trip.model_validate_json(choice.message.tool_calls[0].function.arguments)
+    with pytest.raises(openai.BadRequestError, match="strict"):
+        server.chat(tools=tools)
+
+
+def test_reasoning(chat, engine):
+    switch = {"enable_thinking": True}
+    expected = alone(engine, options={"template_kwargs": switch})
+    message = chat(extra_body={"chat_template_kwargs": switch}).choices[0].message
+    assert expected.reasoning
+    assert (message.reasoning_content, message.content) == (expected.reasoning, "")
+
+
+def image_part(file):
+    url = f"data:image/png;base64,{base64.b64encode(file).decode()}"
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def test_images(server, tmp_path):
+    model = write_vision_checkpoint(tmp_path / "model")
+    files = [encode_picture(read_picture(noise_picture(seed))) for seed in (1, 2)]
+    with infermux.load(model, backend="onnxruntime", weights="float32", threads=1) as engine:
+        expected = [alone(engine, ("user", [file, "Hello"])).text for file in files]
+    assert expected[0] != expected[1]
+    with serving(tmp_path, model) as seeing:
+        replies = [seeing.chat([image_part(file), {"type": "text", "text": "Hello"}]) for file in files]
+        assert [reply.choices[0].message.content for reply in replies] == expected
+        with pytest.raises(openai.BadRequestError):
+            seeing.chat([image_part(files[0][:60])])
+    with pytest.raises(openai.BadRequestError, match="does not see images"):
+        server.chat([image_part(files[0])])

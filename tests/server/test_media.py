@@ -1,0 +1,123 @@
+"""The audio and image routes give what the library's pipelines give."""
+
+import base64
+import io
+
+import numpy as np
+import openai
+import pytest
+import soundfile
+from PIL import Image
+
+import infermux
+
+SETTINGS = {"backend": "onnxruntime", "threads": 1}
+
+
+@pytest.fixture(scope="module")
+def recording():
+    file = io.BytesIO()
+    soundfile.write(file, np.random.default_rng(0).uniform(-0.5, 0.5, 32_000), 16_000, format="WAV")
+    return file.getvalue()
+
+
+def transcribe(server, content, **parameters):
+    return server.client.audio.transcriptions.create(model="./whisper", file=("a.wav", content), **parameters)
+
+
+def speak(server, **parameters):
+    defaults = {"model": "./voice", "voice": "default", "input": "Hello there. How are you?"}
+    return server.client.audio.speech.create(**defaults | parameters).content
+
+
+def paint(server, **parameters):
+    return server.client.images.generate(**{"model": "./painter", "prompt": "a ferry"} | parameters)
+
+
+def test_transcriptions(server, models, recording):
+    with infermux.load_transcriber(models / "whisper", **SETTINGS) as transcriber:
+        expected = transcriber.transcribe(recording, language="de", word_timestamps=True)
+    assert expected.words
+    assert transcribe(server, recording, language="de", temperature=0).text == expected.text
+    for kind, text in {
+        "text": f"{expected.text}\n",
+        "srt": expected.to_srt(),
+        "vtt": expected.to_vtt(),
+    }.items():
+        assert transcribe(server, recording, language="de", response_format=kind) == text
+    verbose = transcribe(
+        server, recording, language="de", response_format="verbose_json", timestamp_granularities=["word"]
+    )
+    assert (verbose.language, verbose.duration) == ("de", 2)
+    assert [(s.start, s.end, s.text) for s in verbose.segments] == [
+        (s.start, s.end, s.text) for s in expected.segments
+    ]
+    assert [(w.start, w.word) for w in verbose.words] == [(w.start, w.text.strip()) for w in expected.words]
+
+
+@pytest.mark.parametrize(
+    "parameter",
+    [
+        {"prompt": "Names"},
+        {"temperature": 0.5},
+        {"stream": True},
+        {"include": ["logprobs"]},
+        {"language": "tlh"},
+        {"timestamp_granularities": ["word"]},
+    ],
+    ids=str,
+)
+def test_a_transcription_parameter_is_refused_by_name(server, recording, parameter):
+    with pytest.raises(openai.BadRequestError, match=next(iter(parameter))):
+        transcribe(server, recording, **parameter)
+
+
+def test_only_an_uploaded_recording_is_read(server, recording, tmp_path):
+    (path := tmp_path / "a.wav").write_bytes(recording)
+    bodies = [
+        {"files": {"file": (None, str(path))}},
+        {"files": {"file": (str(path), b"")}},
+        {"files": {"file": ("a.wav", str(path).encode())}},
+        {"json": {"file": str(path)}},
+        {"content": b"broken", "headers": {"Content-Type": "multipart/form-data; boundary=a"}},
+        {"content": b"", "headers": {"Content-Type": "multipart/form-data"}},
+    ]
+    for body in bodies:
+        reply = server.http.post("/v1/audio/transcriptions", **body)
+        assert (reply.status_code, reply.json()["error"]["type"]) == (400, "invalid_request_error")
+
+
+def test_speech(server, models):
+    with infermux.load_speaker(models / "voice", **SETTINGS) as speaker:
+        expected = speaker.speak("Hello there. How are you?", speed=2)
+    for kind, container in {"wav": "WAV", "flac": "FLAC", "opus": "OGG", openai.omit: "MP3"}.items():
+        info = soundfile.info(io.BytesIO(speak(server, response_format=kind, speed=2)))
+        assert (info.format, info.duration) == (container, pytest.approx(expected.duration, abs=0.01))
+    raw = speak(server, response_format="pcm", speed=2)
+    assert len(raw) / 2 / 24_000 == pytest.approx(expected.duration, abs=0.001)
+
+
+def test_images(server, models):
+    reply = paint(server, n=2, size="32x16", extra_body={"seed": 5, "steps": 2})
+    with infermux.load_painter(models / "painter", **SETTINGS) as painter:
+        for seed, image in zip((5, 6), reply.data, strict=True):
+            expected = painter.paint("a ferry", size=(32, 16), seed=seed, steps=2).image
+            assert np.array_equal(Image.open(io.BytesIO(base64.b64decode(image.b64_json))), expected)
+
+
+@pytest.mark.parametrize(
+    ("call", "parameter"),
+    [
+        (speak, {"voice": "alloy"}),
+        (speak, {"instructions": "Whisper"}),
+        (speak, {"response_format": "aac"}),
+        (speak, {"input": "a" * 4097}),
+        (paint, {"response_format": "url"}),
+        (paint, {"style": "vivid"}),
+        (paint, {"size": "4096x4096"}),
+        (paint, {"size": "0x0"}),
+    ],
+)
+def test_other_parameters_are_refused_by_name(server, call, parameter):
+    with pytest.raises(openai.BadRequestError, match=next(iter(parameter))):
+        call(server, **parameter)
