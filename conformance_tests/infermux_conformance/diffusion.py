@@ -1,6 +1,6 @@
 """Tiny seeded diffusion models, laid out as optimum exports them, and written without PyTorch.
 
-Every input reaches the picture, which is noise. They paint 32 × 32 pixels, and sides that are multiples of 4.
+Every input reaches the picture, which is noise. They paint 32x32 pixels, and sides that are multiples of 4.
 """
 
 import json

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from infermux.plugin import Backend, Device, Engine, LoadRequest, require_convertible
+from infermux.plugin import Backend, Device, Engine, Graph, LoadRequest, require_convertible
 from infermux_mlc import install
 from infermux_mlc.options import MLCOptions
 
@@ -55,3 +55,11 @@ class MLCBackend(Backend):
         from infermux_mlc.engine import MLCEngine
 
         return MLCEngine(request)
+
+    def load_graph(self, request: LoadRequest, path: Path) -> Graph:
+        from infermux_mlc.graph import MLCGraph
+
+        return MLCGraph(request, path)
+
+    def runs_graphs(self, device: Device) -> bool:
+        return device.kind == "cpu"

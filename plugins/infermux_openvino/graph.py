@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 from infermux.plugin import Graph, LoadRequest, Port
 from infermux_openvino.compiling import compile_model
 from infermux_openvino.precision import weights_of
-from infermux_openvino.runtime import ov
+from infermux_openvino.runtime import ov, shared_core
 
 
 class OpenVINOGraph(Graph):
     def __init__(self, request: LoadRequest, path: Path) -> None:
-        core = ov.Core()
+        core = shared_core()
         model = core.read_model(path)
         self.inputs, self.outputs = _ports(model.inputs), _ports(model.outputs)
         compiled = compile_model(core, model, _weights(model), _for_file(request, path))

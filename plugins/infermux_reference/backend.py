@@ -1,10 +1,12 @@
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from infermux.plugin import (
     Backend,
     DecoderEngine,
     Device,
+    Graph,
     LoadRequest,
     UnsupportedFeatureError,
     read_architecture,
@@ -40,3 +42,8 @@ class ReferenceBackend(Backend):
 
     def create_engine(self, request: LoadRequest) -> ReferenceEngine:
         return ReferenceEngine(request)
+
+    def load_graph(self, request: LoadRequest, path: Path) -> Graph:
+        from infermux_reference.graph import ReferenceGraph  # onnx is slow to import.
+
+        return ReferenceGraph(path, request.threads)

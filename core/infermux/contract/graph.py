@@ -3,13 +3,16 @@
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import attrs
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from infermux.contract.errors import ClosedError, InferenceError, InputError, reraised_as
+
+if TYPE_CHECKING:
+    import onnx
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -21,6 +24,21 @@ class Port:
     dtype: np.dtype[Any]
     #: `None` stands for a size that each call chooses.
     shape: tuple[int | None, ...]
+
+    @classmethod
+    def of_onnx(cls, graph: "onnx.GraphProto") -> tuple[dict[str, Self], dict[str, Self]]:
+        """The inputs and the outputs that a file declares, for a runtime that does not tell."""
+        from onnx.helper import tensor_dtype_to_np_dtype  # It is slow to import.
+
+        def port(tensor: "onnx.TypeProto.Tensor") -> Self:
+            shape = tuple(size.dim_value if size.HasField("dim_value") else None for size in tensor.shape.dim)
+            return cls(dtype=tensor_dtype_to_np_dtype(tensor.elem_type), shape=shape)
+
+        weights = {tensor.name for tensor in graph.initializer}
+        inputs = {
+            value.name: port(value.type.tensor_type) for value in graph.input if value.name not in weights
+        }
+        return inputs, {value.name: port(value.type.tensor_type) for value in graph.output}
 
 
 class Graph(ABC):
@@ -69,7 +87,10 @@ class CheckedGraph(Graph):
 
     def _fitted(self, name: str, values: ArrayLike) -> NDArray[Any]:
         port = self.inputs[name]
-        array = np.asarray(values, port.dtype, order="C")
+        try:
+            array = np.asarray(values, port.dtype, order="C")
+        except (TypeError, ValueError, OverflowError) as error:
+            raise InputError(f"{self._description} takes {name} as {port.dtype}: {error}") from None
         if array.ndim != len(port.shape) or any(
             wanted not in (None, size) for wanted, size in zip(port.shape, array.shape, strict=True)
         ):

@@ -17,9 +17,9 @@ class Autoencoder:
         has_encoder = "vae_encoder" in parts
         self._encoder = parts.open("vae_encoder", ["sample"], ["latent_parameters"]) if has_encoder else None
         config = self._decoder.config
-        self.channels = int(config["latent_channels"])
+        self.channels = int(self._decoder.required("latent_channels"))
         #: Pixels a latent, each way.
-        self.scale: int = 2 ** (len(config["block_out_channels"]) - 1)
+        self.scale: int = 2 ** (len(self._decoder.required("block_out_channels")) - 1)
         self._factor = float(config.get("scaling_factor", 0.18215))
         self._shift = float(config.get("shift_factor") or 0)
 

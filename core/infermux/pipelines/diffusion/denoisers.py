@@ -72,10 +72,10 @@ class UNet(Denoiser):
         self.network = parts.open("unet", ["sample", "timestep", "encoder_hidden_states"], ["out_sample"])
 
     def canvas(self, scale: int) -> Canvas:
-        config = self.network.config
+        required = self.network.required
         # An exported UNet doubles its sizes on the way up, so each halving on the way down must be exact.
-        multiple = scale * 2 ** (len(config["block_out_channels"]) - 1)
-        return Canvas(native_side=config["sample_size"] * scale, multiple=multiple, longest_side=MAX_SIDE)
+        multiple = scale * 2 ** (len(required("block_out_channels")) - 1)
+        return Canvas(native_side=required("sample_size") * scale, multiple=multiple, longest_side=MAX_SIDE)
 
     def skipped_steps(self, steps: int, strength: float) -> int:
         return steps - int(steps * strength)
@@ -98,13 +98,13 @@ class Transformer(Denoiser):
         ]
         inputs = ["hidden_states", "timestep", "encoder_hidden_states", "pooled_projections"]
         self.network = parts.open("transformer", inputs, ["out_hidden_states"])
-        self._width = int(self.network.config["joint_attention_dim"])
+        self._width = int(self.network.required("joint_attention_dim"))
 
     def canvas(self, scale: int) -> Canvas:
-        config = self.network.config
-        patch = scale * config["patch_size"]
-        longest = min(MAX_SIDE, patch * config["pos_embed_max_size"])
-        return Canvas(native_side=config["sample_size"] * scale, multiple=patch, longest_side=longest)
+        required = self.network.required
+        patch = scale * required("patch_size")
+        longest = min(MAX_SIDE, patch * required("pos_embed_max_size"))
+        return Canvas(native_side=required("sample_size") * scale, multiple=patch, longest_side=longest)
 
     def skipped_steps(self, steps: int, strength: float) -> int:
         return int(steps - steps * strength)

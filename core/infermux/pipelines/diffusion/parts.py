@@ -22,8 +22,14 @@ class Network:
     def __init__(self, request: LoadRequest, name: str) -> None:
         folder = request.model.path.parent / name
         self.name = name
-        self.config = read_json(folder / "config.json")
+        self._config_file = folder / "config.json"
+        self.config = read_json(self._config_file)
         self.graph = request.load_graph(folder / "model.onnx")
+
+    def required(self, key: str) -> Any:
+        if self.config.get(key) is None:
+            raise ModelError(f"{self._config_file} lacks '{key}'. Export the model again: {DIFFUSION_EXPORT}")
+        return self.config[key]
 
     def run(self, inputs: Mapping[str, NDArray[Any]], clocks: Clocks) -> Arrays:
         started = time.perf_counter()
