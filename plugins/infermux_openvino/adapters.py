@@ -40,6 +40,7 @@ class AdapterStack:
         names = [name.removeprefix(_DOWN) for name in inputs if name.startswith(_DOWN)]
         self._ports = {name: (inputs[_DOWN + name], inputs[_UP + name]) for name in names}
         self._digests: list[str] | None = None
+        self._shared: dict[tuple[str, int], Floats] = {}  # A request does not keep its inputs' memory alive.
 
     def feeds(self, steps: Sequence[Step[Any]]) -> dict[str, ArrayLike]:
         if not self._ports:
@@ -62,6 +63,7 @@ class AdapterStack:
             for axis, port in enumerate(ports):
                 stack = _stacked([adapter.matrices[name][axis] for adapter in adapters], axis, port)
                 self._request.set_tensor(port, ov.Tensor(stack, shared_memory=True))
+                self._shared[name, axis] = stack
 
 
 def _stacked(matrices: Sequence[Floats], axis: int, port: ov.ConstOutput) -> Floats:

@@ -1,27 +1,25 @@
 """Converts a checkpoint to OpenVINO IR, once."""
 
-from functools import partial
 from pathlib import Path
 
 from infermux.plugin import Architecture, LoadRequest, ModelError, convert_checkpoint
-from infermux_openvino.matrices import matrix_node, npu_matrix_node
+from infermux_openvino.matrices import MatrixStore
 from infermux_openvino.operations import build_model
 from infermux_openvino.precision import require_precision
 from infermux_openvino.runtime import ov
 
 MODEL_FILE = "openvino_model.xml"
 # Raise this whenever `operations` would build another graph.
-_GRAPH_VERSION = "2"
+_GRAPH_VERSION = "3"
 
 
 def convert(request: LoadRequest) -> Path:
     for_npu = request.device.kind == "npu"
     weights = request.settings.weights.replace("auto", "int4" if for_npu else "int8")
     require_precision(request, weights)
-    store_matrix = partial(npu_matrix_node if for_npu else matrix_node, weights=weights)
 
     def write(architecture: Architecture, folder: Path) -> None:
-        model = build_model(architecture, store_matrix)
+        model = build_model(architecture, MatrixStore(weights, for_npu=for_npu))
         try:
             ov.save_model(model, folder / MODEL_FILE, compress_to_fp16=False)
         except RuntimeError as error:  # OpenVINO does not say why a write failed.

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from infermux.plugin import Floats, Matrix, pack_nibbles, quantize_int4, quantize_int8, to_float16
 from infermux_openvino.runtime import ops, ov
+from infermux_openvino.spreading import has_outliers, spread_weights
 
 _GROUP_SIZE = 32
 _SMALLEST_GROUP = 8  # Below this, the scales cost more than 4 bits save.
@@ -16,31 +17,56 @@ _NPU_GROUP_SIZE = 128
 _NPU_RANGES = (7.0, 7.5, 8.0, 8.5, 9.0)
 
 
-def matrix_node(matrix: Matrix, weights: str) -> ov.Node:
-    """float32 `[outputs, inputs]`, stored as `weights`."""
+class MatrixStore:
+    """Makes each matrix's node once."""
+
+    def __init__(self, weights: str, *, for_npu: bool) -> None:
+        self._weights = weights
+        self._for_npu = for_npu
+        self._made: dict[str, tuple[ov.Node, bool]] = {}
+
+    def get(self, matrix: Matrix, *, few_rows: bool) -> tuple[ov.Node, bool]:
+        """The node, and whether its columns are spread. With `few_rows`, that costs next to nothing."""
+        if matrix.name not in self._made:
+            self._made[matrix.name] = self._make(matrix, few_rows)
+        return self._made[matrix.name]
+
+    def _make(self, matrix: Matrix, few_rows: bool) -> tuple[ov.Node, bool]:
+        if self._for_npu:
+            return _npu_matrix_node(matrix, self._weights), False
+        if not self._weights.startswith("int"):
+            return _float_node(matrix.load(), self._weights), False
+        group_size = math.gcd(matrix.shape[1], _GROUP_SIZE)
+        if self._weights == "int4" and not matrix.sensitive and group_size >= _SMALLEST_GROUP:
+            return _int4_node(matrix.load(), group_size), False
+        values = matrix.load()
+        is_spread = few_rows or has_outliers(values)
+        quantized = quantize_int8(spread_weights(values) if is_spread else values)
+        return ops.multiply(_widen(_constant(quantized.values[:, 0])), _constant(quantized.scales)), is_spread
+
+
+def _float_node(values: Floats, weights: str) -> ov.Node:
     if weights == "float32":
-        return _constant(matrix.load())
-    if weights == "float16":
-        widened = _widen(_constant(to_float16(matrix.load())))
-        widened.get_rt_info()["decompression_0"] = ""
-        return widened
-    group_size = math.gcd(matrix.shape[1], _GROUP_SIZE)
-    if weights == "int8" or matrix.sensitive or group_size < _SMALLEST_GROUP:
-        quantized = quantize_int8(matrix.load())
-        return ops.multiply(_widen(_constant(quantized.values[:, 0])), _constant(quantized.scales))
-    quantized = quantize_int4(matrix.load(), group_size)
+        return _constant(values)
+    widened = _widen(_constant(to_float16(values)))
+    widened.get_rt_info()["decompression_0"] = ""
+    return widened
+
+
+def _int4_node(values: Floats, group_size: int) -> ov.Node:
+    quantized = quantize_int4(values, group_size)
     assert quantized.zero_points is not None
     steps = ops.subtract(
         _widen(_nibbles(quantized.values)), _widen(_nibbles(quantized.zero_points[..., None]))
     )
     groups = ops.multiply(steps, _constant(quantized.scales[..., None]))
-    return ops.reshape(groups, list(matrix.shape), special_zero=False)
+    return ops.reshape(groups, list(values.shape), special_zero=False)
 
 
-def npu_matrix_node(matrix: Matrix, weights: str) -> ov.Node:
-    """The same in the form that the NPU's pipeline recognises: no zero points, and float16 scales."""
+def _npu_matrix_node(matrix: Matrix, weights: str) -> ov.Node:
+    """In the form that the NPU's pipeline recognises: no zero points, and float16 scales."""
     if weights == "float16":
-        return matrix_node(matrix, weights)
+        return _float_node(matrix.load(), weights)
     rows, width = matrix.shape
     group_size = width if width == _NPU_GROUP_SIZE // 2 else _NPU_GROUP_SIZE  # It unpacks 64 at a time.
     if weights == "int8" or matrix.sensitive or width % group_size:

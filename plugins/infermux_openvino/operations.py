@@ -3,23 +3,23 @@
 The graph is stateful, with optimum-intel's input names, so that one file serves every device and both caches.
 """
 
-from collections.abc import Callable
-
 import numpy as np
 
 from infermux.plugin import Activation, Architecture, Attention, Linear, Matrix, Norm, require_handled
 from infermux_openvino.adapters import MASK, adapter_parameters, adapter_product
 from infermux_openvino.attention import AttentionLayers, normalize
 from infermux_openvino.inputs import REPLACED, REPLACEMENTS, ROWS, parameter
+from infermux_openvino.matrices import MatrixStore
 from infermux_openvino.paged import note_windows
 from infermux_openvino.rows import flatten, pick_rows
 from infermux_openvino.runtime import ops, ov
+from infermux_openvino.spreading import spread
 
 _ACTIVATIONS = {"silu": ops.swish, "gelu_tanh": lambda x: ops.gelu(x, "tanh")}
 
 
-def build_model(architecture: Architecture, store_matrix: Callable[[Matrix], ov.Node]) -> ov.Model:
-    operations = OpenVINOOperations(store_matrix)
+def build_model(architecture: Architecture, store: MatrixStore) -> ov.Model:
+    operations = OpenVINOOperations(store)
     logits = architecture.build(operations)
     logits.get_tensor().set_names({"logits"})
     layers = operations.layers
@@ -29,9 +29,8 @@ def build_model(architecture: Architecture, store_matrix: Callable[[Matrix], ov.
 
 
 class OpenVINOOperations:
-    def __init__(self, store_matrix: Callable[[Matrix], ov.Node]) -> None:
-        self._store_matrix = store_matrix
-        self._matrices: dict[str, ov.Node] = {}
+    def __init__(self, store: MatrixStore) -> None:
+        self._store = store
         self._ids = parameter("input_ids", [-1, -1], np.int64)
         self._rows = parameter(ROWS, [-1], np.int64)
         self._adapter_mask: ov.Node | None = None
@@ -40,7 +39,11 @@ class OpenVINOOperations:
         self.layers = AttentionLayers(self._ids)
 
     def embedding(self, table: Matrix) -> ov.Output:
-        return ops.gather(self._matrix(table), self._ids, 0).output(0)
+        node, is_spread = self._store.get(
+            table, few_rows=True
+        )  # A lookup is cheap, and the head may share it.
+        rows = ops.gather(node, self._ids, 0).output(0)
+        return spread(rows) if is_spread else rows
 
     def replace_rows(self, x: ov.Output) -> ov.Output:
         width = x.get_partial_shape()[-1].get_length()
@@ -52,7 +55,8 @@ class OpenVINOOperations:
 
     def linear(self, x: ov.Output, linear: Linear) -> ov.Output:
         require_handled(linear, ("weight", "bias", "lora_rank"), "openvino")
-        product = ops.matmul(x, self._matrix(linear.weight), False, True)
+        node, is_spread = self._store.get(linear.weight, few_rows=self._rows_are_picked)
+        product = ops.matmul(spread(x) if is_spread else x, node, False, True)
         if linear.bias is not None:
             product = ops.add(product, linear.bias[None, None])
         if linear.lora_rank:
@@ -76,11 +80,6 @@ class OpenVINOOperations:
     def wanted_rows(self, x: ov.Output) -> ov.Output:
         self._rows_are_picked = True
         return pick_rows(x, self._rows)
-
-    def _matrix(self, matrix: Matrix) -> ov.Node:
-        if matrix.name not in self._matrices:
-            self._matrices[matrix.name] = self._store_matrix(matrix)
-        return self._matrices[matrix.name]
 
     def _adapted(self, x: ov.Output, weight: Matrix, rank: int) -> ov.Node:
         if self._adapter_mask is None:
