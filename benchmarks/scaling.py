@@ -1,6 +1,7 @@
 """One request in a new process, with the usual prompt and with one ten times as long. For Linux."""
 
 import multiprocessing
+import os
 import re
 import time
 from collections.abc import Callable
@@ -42,6 +43,7 @@ def main() -> None:
     parser = common_flags(__doc__, rounds=3)
     parser.add_argument("--factor", type=int, default=10, help="of the long prompt's length")
     arguments = parser.parse_args()
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or every new process would compile its Python.
     model, threads = arguments.model, arguments.threads
     results = []
     for length in (PROMPT_TOKENS, PROMPT_TOKENS * arguments.factor):

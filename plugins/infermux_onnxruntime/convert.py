@@ -8,7 +8,7 @@ from infermux_onnxruntime.runtime import ort
 
 MODEL_FILE = "model.onnx"
 # Raise this whenever `operations` would build another graph.
-_GRAPH_VERSION = "2"
+_GRAPH_VERSION = "3"
 
 
 def convert(request: LoadRequest) -> Path:

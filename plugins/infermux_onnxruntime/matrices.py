@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 from infermux.plugin import Floats, Matrix, pack_nibbles, quantize_int4, quantize_int8, to_float16
 from infermux_onnxruntime.writer import MICROSOFT, GraphWriter
 
-# Blocks of 64 are a little faster, and half as exact.
-_BLOCK_SIZE = 32
+# Larger blocks are faster, and less exact: int8 activations get one scale for each block too.
+_SMALL_BLOCK, _LARGE_BLOCK = 32, 64
+_BAND_ROWS = 4096
 #: `MatMulNBits`' accuracy level for each type of activations.
 ACCURACY_LEVELS = {"float32": 1, "float16": 2, "int8": 4}
 
@@ -61,18 +62,28 @@ class FloatMatrix:
 
 
 class QuantizedMatrix:
-    def __init__(self, graph: GraphWriter, matrix: Matrix, recipe: Recipe, *, bits: int) -> None:
+    def __init__(self, graph: GraphWriter, matrix: Matrix, recipe: Recipe, *, is_vocabulary: bool) -> None:
         self._graph = graph
         self._recipe = recipe
         self._inputs = matrix.shape[1]
+        bits = 8 if recipe.weights == "int8" or matrix.sensitive or is_vocabulary else 4
+        # Beside the error of 4 bits, that of large blocks in 8 bits does not count.
+        tolerant = is_vocabulary or (bits == 8 if recipe.weights == "int4" else not matrix.sensitive)
+        large = tolerant and recipe.activations == "int8" and not self._inputs % _LARGE_BLOCK
+        self._block_size = _LARGE_BLOCK if large else _SMALL_BLOCK
         self._attributes = {
             "N": matrix.shape[0],
             "K": matrix.shape[1],
             "bits": bits,
-            "block_size": _BLOCK_SIZE,
+            "block_size": self._block_size,
             "accuracy_level": ACCURACY_LEVELS[recipe.activations],
         }
-        quantized = (quantize_int8 if bits == 8 else quantize_int4)(matrix.load(), _BLOCK_SIZE)
+        # A few of the head's inputs dwarf the rest, and would set the scales of their blocks. Rotating
+        # the blocks of both factors spreads them out, and leaves the product as it was.
+        rotated = large and is_vocabulary
+        self._rotation = graph.constant(_hadamard()) if rotated else None
+        weights = _rotate_blocks(matrix.load()) if rotated else matrix.load()
+        quantized = (quantize_int8 if bits == 8 else quantize_int4)(weights, self._block_size)
         # Without zero points, the operator reads bytes around 128.
         values = quantized.values.view(np.uint8) ^ 0x80 if bits == 8 else pack_nibbles(quantized.values)
         self._parts = [graph.constant(values), graph.constant(recipe.floats(quantized.scales))]
@@ -80,14 +91,40 @@ class QuantizedMatrix:
             self._parts.append(graph.constant(pack_nibbles(quantized.zero_points)))
 
     def multiply(self, x: ir.Value) -> ir.Value:
-        return self._graph.op("MatMulNBits", x, *self._parts, domain=MICROSOFT, **self._attributes)
+        graph = self._graph
+        if self._rotation:
+            x = self._join(graph.op("Reshape", x, graph.integers([0, 0, -1, self._block_size])))
+        return graph.op("MatMulNBits", x, *self._parts, domain=MICROSOFT, **self._attributes)
 
     def look_up(self, ids: ir.Value) -> ir.Value:
         """For 8 bits. It reads the very bytes of a tied head."""
         graph = self._graph
         values, scales = (graph.op("Gather", part, ids) for part in self._parts)
-        values = graph.op("Cast", values, to=self._recipe.float_type)  # [batch, tokens, blocks, block size]
+        values = graph.op("Cast", values, to=self._recipe.float_type)
         values = graph.op("Sub", values, graph.constant(self._recipe.floats(np.array(128, np.float32))))
-        values = graph.op("Mul", values, graph.op("Unsqueeze", scales, graph.integers([-1])))
-        rows = graph.op("Reshape", values, graph.integers([0, 0, -1]))
-        return graph.op("Slice", rows, *map(graph.integers, ([0], [self._inputs], [2])))
+        rows = self._join(graph.op("Mul", values, graph.op("Unsqueeze", scales, graph.integers([-1]))))
+        if self._inputs % self._block_size:
+            rows = graph.op("Slice", rows, *map(graph.integers, ([0], [self._inputs], [2])))
+        return rows
+
+    def _join(self, blocks: ir.Value) -> ir.Value:
+        """Rows from `[batch, tokens, blocks, block size]`, with the rotation done or undone."""
+        if self._rotation:
+            blocks = self._graph.op("MatMul", blocks, self._rotation)
+        return self._graph.op("Reshape", blocks, self._graph.integers([0, 0, -1]))
+
+
+def _hadamard() -> Floats:
+    """Orthogonal, and its own inverse."""
+    indices = np.arange(_LARGE_BLOCK)
+    signs = (-1.0) ** np.bitwise_count(indices[:, None] & indices)
+    return np.asarray(signs / np.sqrt(_LARGE_BLOCK), np.float32)
+
+
+def _rotate_blocks(weights: Floats) -> Floats:
+    """In place, since this is a model's largest matrix."""
+    weights, rotation = np.require(weights, requirements="CW"), _hadamard()
+    for start in range(0, len(weights), _BAND_ROWS):
+        blocks = weights[start : start + _BAND_ROWS].reshape(-1, _LARGE_BLOCK)
+        blocks[...] = blocks @ rotation
+    return weights

@@ -22,7 +22,7 @@ _ACTIVATIONS = {"silu": ("QuickGelu", {"alpha": 1.0}), "gelu_tanh": ("FastGelu",
 def write_model(architecture: Architecture, path: Path, recipe: Recipe) -> None:
     with path.with_name(f"{path.name}.data").open("wb") as data:
         graph = GraphWriter(data)
-        logits = architecture.build(OnnxOperations(graph, architecture.max_positions, recipe))
+        logits = architecture.build(OnnxOperations(graph, architecture, recipe))
         if recipe.float_type != _FLOAT:
             logits = graph.op("Cast", logits, to=_FLOAT)
         graph.output(logits, "logits", _FLOAT, ["batch", "rows", architecture.vocab_size])
@@ -31,10 +31,11 @@ def write_model(architecture: Architecture, path: Path, recipe: Recipe) -> None:
 
 
 class OnnxOperations:
-    def __init__(self, graph: GraphWriter, max_positions: int, recipe: Recipe) -> None:
+    def __init__(self, graph: GraphWriter, architecture: Architecture, recipe: Recipe) -> None:
         self._graph = graph
         self._recipe = recipe
-        self._attention = AttentionWriter(graph, recipe, max_positions, self.norm)
+        self._attention = AttentionWriter(graph, recipe, architecture.max_positions, self.norm)
+        self._vocab_size = architecture.vocab_size
         self._matrices: dict[str, FloatMatrix | QuantizedMatrix] = {}
 
     def embedding(self, table: Matrix) -> ir.Value:
@@ -92,7 +93,7 @@ class OnnxOperations:
             if self._recipe.weights.startswith("float"):
                 stored = FloatMatrix(self._graph, matrix, self._recipe, is_table=is_table)
             else:
-                bits = 8 if self._recipe.weights == "int8" or matrix.sensitive or is_table else 4
-                stored = QuantizedMatrix(self._graph, matrix, self._recipe, bits=bits)
+                is_vocabulary = is_table or matrix.shape[0] == self._vocab_size
+                stored = QuantizedMatrix(self._graph, matrix, self._recipe, is_vocabulary=is_vocabulary)
             self._matrices[matrix.name] = stored
         return self._matrices[matrix.name]
