@@ -19,7 +19,7 @@ class MultiHeadAttention(OpRun):
 
     op_domain = "com.microsoft"
 
-    def _run(self, queries: Floats, keys: Floats, values: Floats, *, num_heads: int) -> tuple[Floats]:  # type: ignore[override]
+    def _run(self, queries: Floats, keys: Floats, values: Floats, *, num_heads: int) -> tuple[Floats]:
         q, k, v = (x.reshape(*x.shape[:2], num_heads, -1).swapaxes(1, 2) for x in (queries, keys, values))
         scores = q @ k.swapaxes(2, 3) * q.shape[-1] ** -0.5
         weights = np.exp(scores - scores.max(axis=-1, keepdims=True))

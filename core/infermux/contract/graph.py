@@ -26,11 +26,11 @@ class Port:
     shape: tuple[int | None, ...]
 
     @classmethod
-    def of_onnx(cls, graph: "onnx.GraphProto") -> tuple[dict[str, Self], dict[str, Self]]:
+    def of_onnx(cls, graph: "onnx.GraphProto") -> tuple[dict[str, "Port"], dict[str, "Port"]]:
         """The inputs and the outputs that a file declares, for a runtime that does not tell."""
         from onnx.helper import tensor_dtype_to_np_dtype  # It is slow to import.
 
-        def port(tensor: "onnx.TypeProto.Tensor") -> Self:
+        def port(tensor: "onnx.TypeProto.Tensor") -> Port:
             shape = tuple(size.dim_value if size.HasField("dim_value") else None for size in tensor.shape.dim)
             return cls(dtype=tensor_dtype_to_np_dtype(tensor.elem_type), shape=shape)
 

@@ -77,7 +77,7 @@ class Painter:
                 "strength says how much of an image to repaint. Give an image, or leave it out."
             )
         picture = None if image is None else read_picture(Path(image) if isinstance(image, str) else image)
-        width, height = self._canvas.size(options.size, picture and picture.pixels.shape[1::-1])
+        width, height = self._canvas.size(options.size, picture.pixels.shape[1::-1] if picture else None)
         shape = (1, self._vae.channels, height // self._vae.scale, width // self._vae.scale)
 
         denoiser = self._denoiser

@@ -10,13 +10,15 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from infermux.contract.protocols import Floats
 from infermux.pipelines.diffusion.noise_levels import NoiseLevels
 
+#: `[1, channels, height, width]`, in float32.
+Latents = NDArray[Any]
 #: The denoiser's output for latents at a timestep.
-Predict = Callable[[Floats, float], Floats]
-Noise = Callable[[], Floats]
+Predict = Callable[[Latents, float], Latents]
+Noise = Callable[[], Latents]
 
 # The weights of the latest outputs, newest first.
 _ADAMS_BASHFORTH = {2: (3, -1), 3: (23, -16, 5), 4: (55, -59, 37, -9)}
@@ -29,11 +31,11 @@ class Sampler(ABC):
     def __init__(self, config: Mapping[str, Any], steps: int, skipped: int) -> None: ...
 
     @abstractmethod
-    def start(self, noise: Floats, clean: Floats | None) -> Floats:
+    def start(self, noise: Latents, clean: Latents | None) -> Latents:
         """The first latents, from noise alone or from an image's."""
 
     @abstractmethod
-    def run(self, latents: Floats, predict: Predict, noise: Noise) -> Iterator[Floats]:
+    def run(self, latents: Latents, predict: Predict, noise: Noise) -> Iterator[Latents]:
         """The latents after each step."""
 
 
@@ -48,10 +50,10 @@ class FlowEuler(Sampler):
 
         self._sigmas = [*map(shifted, np.linspace(1, shifted(1 / self._count), steps)), 0][skipped:]
 
-    def start(self, noise: Floats, clean: Floats | None) -> Floats:
+    def start(self, noise: Latents, clean: Latents | None) -> Latents:
         return noise if clean is None else (1 - self._sigmas[0]) * clean + self._sigmas[0] * noise
 
-    def run(self, latents: Floats, predict: Predict, noise: Noise) -> Iterator[Floats]:
+    def run(self, latents: Latents, predict: Predict, noise: Noise) -> Iterator[Latents]:
         for sigma, target in pairwise(self._sigmas):
             yield (latents := latents + (target - sigma) * predict(latents, sigma * self._count))
 
@@ -69,21 +71,21 @@ class _UNetSampler(Sampler):
     @abstractmethod
     def _plan(self, steps: int) -> list[tuple[float, float, float]]: ...
 
-    def start(self, noise: Floats, clean: Floats | None) -> Floats:
+    def start(self, noise: Latents, clean: Latents | None) -> Latents:
         sigma = self._path[0][1]
         return noise if clean is None else (clean + sigma * noise) / math.hypot(1, sigma)
 
-    def run(self, latents: Floats, predict: Predict, noise: Noise) -> Iterator[Floats]:
+    def run(self, latents: Latents, predict: Predict, noise: Noise) -> Iterator[Latents]:
         for timestep, sigma, target in self._path:
             yield (latents := self._step(latents, predict(latents, timestep), sigma, target))
 
-    def _clean(self, latents: Floats, output: Floats, sigma: float) -> Floats:
+    def _clean(self, latents: Latents, output: Latents, sigma: float) -> Latents:
         """What the denoiser's `output` says is under the noise."""
         if self._config.get("prediction_type") == "v_prediction":
             return (latents - sigma * output) / math.hypot(1, sigma)
         return latents * math.hypot(1, sigma) - sigma * output
 
-    def _step(self, latents: Floats, output: Floats, sigma: float, target: float) -> Floats:
+    def _step(self, latents: Latents, output: Latents, sigma: float, target: float) -> Latents:
         return _towards(self._clean(latents, output, sigma), latents, sigma, target)
 
     def _ending(self, timesteps: list[float], sigmas: list[float]) -> list[tuple[float, float, float]]:
@@ -114,7 +116,7 @@ class Pndm(Ddim):
         path = super()._plan(steps)
         return path[:2] + path[1:]
 
-    def run(self, latents: Floats, predict: Predict, noise: Noise) -> Iterator[Floats]:
+    def run(self, latents: Latents, predict: Predict, noise: Noise) -> Iterator[Latents]:
         (timestep, sigma, target), *rest = self._path
         outputs = [predict(latents, timestep)]
         trial = self._step(latents, outputs[0], sigma, target)
@@ -138,7 +140,7 @@ class Euler(_UNetSampler):
             return self._ending(*self._levels.karras(timesteps[0], timesteps[-1], steps))
         return self._ending(timesteps, [*map(self._levels.at, timesteps)])
 
-    def start(self, noise: Floats, clean: Floats | None) -> Floats:
+    def start(self, noise: Latents, clean: Latents | None) -> Latents:
         if clean is None and self._spacing != "leading":
             clean = np.zeros_like(noise)
         return super().start(noise, clean)
@@ -147,7 +149,7 @@ class Euler(_UNetSampler):
 class EulerAncestral(Euler):
     """Each step goes too far, and adds fresh noise."""
 
-    def run(self, latents: Floats, predict: Predict, noise: Noise) -> Iterator[Floats]:
+    def run(self, latents: Latents, predict: Predict, noise: Noise) -> Iterator[Latents]:
         for timestep, sigma, target in self._path:
             kept = target**2 / sigma
             fresh = math.sqrt(max(0, target**2 - kept**2))
@@ -169,8 +171,8 @@ class DpmSolver(_UNetSampler):
         timesteps = spaced[:steps].round().tolist()
         return self._ending(timesteps, [*map(levels.at, timesteps)])
 
-    def run(self, latents: Floats, predict: Predict, noise: Noise) -> Iterator[Floats]:
-        previous: tuple[Floats, float] | None = None
+    def run(self, latents: Latents, predict: Predict, noise: Noise) -> Iterator[Latents]:
+        previous: tuple[Latents, float] | None = None
         for number, (timestep, sigma, target) in enumerate(self._path, 1):
             aim = clean = self._clean(latents, predict(latents, timestep), sigma)
             if previous and target and not (number == len(self._path) and self._ends_in_first_order):
@@ -180,7 +182,7 @@ class DpmSolver(_UNetSampler):
             yield (latents := _towards(aim, latents, sigma, target))
 
 
-def _towards(clean: Floats, latents: Floats, sigma: float, target: float) -> Floats:
+def _towards(clean: Latents, latents: Latents, sigma: float, target: float) -> Latents:
     """Euler's step from the level `sigma` to `target`."""
     noise = (latents * math.hypot(1, sigma) - clean) / sigma
     return (clean + target * noise) / math.hypot(1, target)
