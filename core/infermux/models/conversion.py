@@ -17,7 +17,7 @@ from infermux.models.architectures.transformer import Transformer
 from infermux.models.checkpoint import Checkpoint
 
 # Raise this whenever the same checkpoint would be described or quantised differently.
-_CONVERTER_VERSION = "1"
+_CONVERTER_VERSION = "2"
 
 
 def require_convertible(name: str, config: Mapping[str, Any], remedy: str) -> None:

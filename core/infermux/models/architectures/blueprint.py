@@ -30,6 +30,10 @@ class Projection:
     def outputs(self) -> int:
         return sum(self.modules.values())
 
+    @property
+    def size(self) -> int:
+        return self.inputs * self.outputs
+
     def lora_rank(self, supported: tuple[int, ...]) -> int | None:
         """Room for an adapter of the largest supported rank on each module."""
         return max(supported) * len(self.modules) if supported else None

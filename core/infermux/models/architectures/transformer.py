@@ -6,6 +6,7 @@ import numpy as np
 
 from infermux.contract.operations import Activation, Attention, Linear, Norm, Operations
 from infermux.models.architectures.blueprint import Blueprint, Projection
+from infermux.models.architectures.sensitivity import sensitive_matrices
 from infermux.models.checkpoint import Checkpoint
 
 T = TypeVar("T")
@@ -21,6 +22,7 @@ class Transformer:
         self._blueprint = blueprint
         self._checkpoint = checkpoint
         self._lora_ranks = lora_ranks
+        self._sensitive = sensitive_matrices(blueprint)
         self.vocab_size = blueprint.vocab_size
         self.max_positions = blueprint.max_positions
 
@@ -38,13 +40,7 @@ class Transformer:
 
     def _layer(self, operations: Operations[T], x: T, index: int) -> T:
         blueprint = self._blueprint
-        name, projections, layers = (
-            blueprint.layer_name(index),
-            blueprint.projections(index),
-            blueprint.layers,
-        )
-        # The first and last layers suffer most from rounding.
-        outer = min(index, len(layers) - 1 - index) < len(layers) // 10
+        name, projections = blueprint.layer_name(index), blueprint.projections(index)
 
         def join(x: T, y: T, norm: str) -> T:
             if blueprint.output_norms:
@@ -52,18 +48,18 @@ class Transformer:
             return operations.add(x, y)
 
         y = operations.norm(x, self._input_norm(f"{name}.input_layernorm"))
-        y = operations.linear(y, self._linear(projections.qkv, sensitive=True))
+        y = operations.linear(y, self._linear(projections.qkv))
         y = operations.attention(y, self._attention(index))
-        if index == len(layers) - 1:  # No later attention needs the other rows.
+        if index == len(blueprint.layers) - 1:  # No later attention needs the other rows.
             x, y = operations.wanted_rows(x), operations.wanted_rows(y)
-        y = operations.linear(y, self._linear(projections.output, sensitive=outer))
+        y = operations.linear(y, self._linear(projections.output))
         x = join(x, y, "post_attention_layernorm")
 
         norm = "pre_feedforward_layernorm" if blueprint.output_norms else "post_attention_layernorm"
         y = operations.norm(x, self._input_norm(f"{name}.{norm}"))
-        y = operations.linear(y, self._linear(projections.gate_up, sensitive=outer))
+        y = operations.linear(y, self._linear(projections.gate_up))
         y = operations.activation(y, Activation(function=blueprint.activation, size=projections.down.inputs))
-        y = operations.linear(y, self._linear(projections.down, sensitive=outer))
+        y = operations.linear(y, self._linear(projections.down))
         return join(x, y, "post_feedforward_layernorm")
 
     def _attention(self, index: int) -> Attention:
@@ -92,11 +88,13 @@ class Transformer:
         rows = [(f"{module}.weight", self.vocab_size)]
         return Linear(weight=self._checkpoint.matrix(rows, self._blueprint.hidden_size, sensitive=True))
 
-    def _linear(self, projection: Projection, *, sensitive: bool) -> Linear:
+    def _linear(self, projection: Projection) -> Linear:
         checkpoint, modules = self._checkpoint, projection.modules
         biases = [checkpoint.vector(f"{name}.bias", modules[name]) for name in modules if projection.biased]
         return Linear(
-            weight=checkpoint.matrix(projection.weights, projection.inputs, sensitive=sensitive),
+            weight=checkpoint.matrix(
+                projection.weights, projection.inputs, sensitive=projection.name in self._sensitive
+            ),
             bias=np.concatenate(biases) if biases else None,
             lora_rank=projection.lora_rank(self._lora_ranks),
         )
