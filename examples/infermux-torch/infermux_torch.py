@@ -16,6 +16,7 @@ from infermux.plugin import (
     Floats,
     LoadRequest,
     Step,
+    UnsupportedFeatureError,
     hookimpl,
     require_activations,
 )
@@ -46,6 +47,8 @@ class TorchDecoder(Decoder[TorchCache]):
         folder = request.model.path.parent
         self.model: Any = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
         self.model.requires_grad_(False)
+        if "longrope" in str(getattr(self.model.config, "rope_parameters", "")):
+            raise UnsupportedFeatureError("The torch backend does not run LongRoPE models.")
         probe = self.model(torch.tensor([[0]]), use_cache=True)
         self.info = DecoderInfo(
             vocab_size=probe.logits.shape[-1],

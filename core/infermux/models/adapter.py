@@ -63,7 +63,9 @@ class AdapterReader:
         """The adapter's name for each module that it changes, once all are known to fit."""
 
         def foreign(cause: str) -> ModelError:
-            return ModelError(f"{folder} was made for {config.base_model}, not {self._model.name}: {cause}.")
+            return ModelError(
+                f"{folder} was made for {config.base_model}, and does not fit {self._model.name}: {cause}."
+            )
 
         shapes = {name: (size, p.inputs) for p in projections for name, size in p.modules.items()}
         modules = {}

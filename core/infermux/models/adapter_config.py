@@ -45,6 +45,7 @@ _ALLOWED = {
 
 class AdapterConfig:
     def __init__(self, path: Path) -> None:
+        self._path = path
         self._config = config = read_json(path)
         if "peft_type" not in config:
             raise ModelError(f"{path} has no peft_type, so it is not the config of a PEFT adapter.")
@@ -59,7 +60,7 @@ class AdapterConfig:
         self.base_model = config.get("base_model_name_or_path") or "an unnamed model"
 
     def targets(self, module: str) -> bool:
-        targets = self._config.get("target_modules")
+        targets = self._config["target_modules"]
         if _names(self._config.get("exclude_modules") or (), module):
             return False
         if isinstance(targets, str):
@@ -70,10 +71,15 @@ class AdapterConfig:
         return module in targets or (in_layers and _names(targets, module))
 
     def rank(self, module: str) -> int:
-        return int(_patterned(self._config.get("rank_pattern"), module, self._config.get("r", 8)))
+        rank = _patterned(self._config.get("rank_pattern"), module, self._config.get("r", 8))
+        if not isinstance(rank, int):
+            raise ModelError(f"r or rank_pattern in {self._path} gives {rank!r}, not a whole number.")
+        return rank
 
     def scale(self, module: str) -> float:
         alpha = _patterned(self._config.get("alpha_pattern"), module, self._config.get("lora_alpha", 8))
+        if not isinstance(alpha, int | float) or not math.isfinite(alpha):
+            raise ModelError(f"lora_alpha or alpha_pattern in {self._path} gives {alpha!r}, not a number.")
         rank = self.rank(module)
         return alpha / (math.sqrt(rank) if self._config.get("use_rslora") else rank)
 

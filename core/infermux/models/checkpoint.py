@@ -5,9 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401 - Teaches NumPy bfloat16.
 import numpy as np
-import safetensors
 
 from infermux.contract.errors import ModelError, reraised_as
 from infermux.contract.files import read_json
@@ -106,6 +104,10 @@ def _shards(main: Path) -> list[Path]:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
+    # Imported late: a model that is already converted starts without them.
+    import ml_dtypes  # noqa: F401 - Teaches NumPy bfloat16.
+    import safetensors
+
     message = f"{path.resolve()} is missing, truncated or not safetensors; delete it and fetch it again"
     with reraised_as(ModelError, message), safetensors.safe_open(path, framework="numpy") as file:
         yield file

@@ -64,6 +64,8 @@ def read_rope(config: Mapping[str, Any], head_size: int) -> Rope:
         trained = rope["original_max_position_embeddings"]
         stretch = max(1, rope.get("factor", config["max_position_embeddings"] / trained))
         scale = rope.get("attention_factor", math.sqrt(1 + math.log(stretch) / math.log(trained)))
+    if not np.isfinite([*frequencies, scale]).all():
+        raise ModelError("the rope parameters in config.json are not finite numbers")
     return Rope(
         frequencies=frequencies.astype(np.float32),
         size=None if size == head_size else size,

@@ -54,6 +54,13 @@ def positive(config: Config, key: str) -> float:
     return float(value)
 
 
+def flag(config: Config, key: str, *, default: bool = False) -> bool:
+    value = config.get(key, default)
+    if value not in (True, False, None):
+        raise ModelError(f"config.json is malformed: {key} is {value!r}, not true or false")
+    return bool(value)
+
+
 def per_layer(config: Config, key: str, default: Callable[[int], Any]) -> list[Any]:
     """The list under `key`, or else `default(index)` for each layer."""
     layers, values = count(config, "num_hidden_layers", _MOST_LAYERS), config.get(key)
@@ -76,11 +83,14 @@ def sliding_layers(config: Config, slides: Callable[[int], object]) -> list[bool
 def read_blueprint(
     config: Config,
     *,
-    slides: Callable[[int], object] = lambda _: False,
+    slides: Callable[[int], object] | bool = False,
     rope_of: Callable[[int], Config | None] | None = None,
     **traits: Any,
 ) -> Blueprint:
-    """`rope_of(index)` gives a layer's own rope settings, or `None` for no positions."""
+    """`slides` says which layers have a window, and is a plain `bool` in a family whose layers are all alike.
+
+    `rope_of(index)` gives a layer's own rope settings, or `None` for no positions.
+    """
     config = {**_DEFAULTS, **config}
     hidden, heads = count(config, "hidden_size"), count(config, "num_attention_heads")
     implied = {"num_key_value_heads": heads, "head_dim": hidden // heads}
@@ -92,11 +102,14 @@ def read_blueprint(
     if activation not in _ACTIVATIONS:
         raise ModelError(f"hidden_act '{activation}' in config.json is not supported")
     max_positions = count(config, "max_position_embeddings")
+    sliding = sliding_layers(config, slides if callable(slides) else lambda _: slides)
+    if not callable(slides) and set(sliding) != {slides}:
+        raise ModelError("layer_types in config.json is not supported for this model type")
 
-    def layer(index: int, sliding: bool) -> Layer:
+    def layer(index: int) -> Layer:
         own = rope_of(index) if rope_of else {}
         rope = read_rope({**config, **(own or {})}, head_size)
-        window = count(config, "sliding_window") if sliding else max_positions
+        window = count(config, "sliding_window") if sliding[index] else max_positions
         return Layer(
             rope=Rope(frequencies=rope.frequencies * 0) if own is None else rope,
             window=window if window < max_positions else None,  # A wider one never hides a token.
@@ -110,9 +123,9 @@ def read_blueprint(
         heads=heads,
         kv_heads=kv_heads,
         head_size=head_size,
-        layers=tuple(layer(*entry) for entry in enumerate(sliding_layers(config, slides))),
+        layers=tuple(map(layer, range(len(sliding)))),
         activation=_ACTIVATIONS[activation],
         norm_epsilon=positive(config, "rms_norm_eps"),
-        tied_embeddings=bool(config.get("tie_word_embeddings")),
+        tied_embeddings=flag(config, "tie_word_embeddings"),
         **{"attention_scale": head_size**-0.5} | traits,
     )

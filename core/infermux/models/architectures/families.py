@@ -10,6 +10,7 @@ from infermux.models.architectures.blueprint import Blueprint
 from infermux.models.architectures.common import (
     Config,
     count,
+    flag,
     per_layer,
     positive,
     read_blueprint,
@@ -30,12 +31,12 @@ def describe_model(config: Config) -> Blueprint:
 
 
 def _llama(config: Config, **traits: Any) -> Blueprint:
-    return read_blueprint(config, mlp_bias=bool(config.get("mlp_bias")), **_attention_bias(config), **traits)
+    return read_blueprint(config, mlp_bias=flag(config, "mlp_bias"), **_attention_bias(config), **traits)
 
 
 def _mistral(config: Config) -> Blueprint:
     config = {"num_key_value_heads": 8, "max_position_embeddings": 131_072, "sliding_window": 4096, **config}
-    return read_blueprint(config, slides=lambda _: config["sliding_window"])
+    return read_blueprint(config, slides=config["sliding_window"] is not None)
 
 
 def _qwen2(config: Config) -> Blueprint:
@@ -48,13 +49,14 @@ def _qwen3(config: Config) -> Blueprint:
 
 def _qwen(config: Config, **traits: Any) -> Blueprint:
     config = {"max_position_embeddings": 32_768, "sliding_window": 4096, "max_window_layers": 28, **config}
-    sliding = config.get("use_sliding_window") and config["sliding_window"]
-    return read_blueprint(config, slides=lambda i: sliding and i >= config["max_window_layers"], **traits)
+    window = config["sliding_window"] if flag(config, "use_sliding_window") else None
+    config = {**config, "sliding_window": window}
+    return read_blueprint(config, slides=lambda i: window and i >= config["max_window_layers"], **traits)
 
 
 def _phi3(config: Config) -> Blueprint:
     config = {"max_position_embeddings": 4096, "rms_norm_eps": 1e-5, **config}
-    return read_blueprint(config, slides=lambda _: config.get("sliding_window"), stacked=True)
+    return read_blueprint(config, slides=config.get("sliding_window") is not None, stacked=True)
 
 
 def _smollm3(config: Config) -> Blueprint:
@@ -68,7 +70,7 @@ def _smollm3(config: Config) -> Blueprint:
     }
     # Despite the name, a 1 in this list marks a layer that has rope.
     rotates = per_layer(config, "no_rope_layers", lambda i: (i + 1) % count(config, "no_rope_layer_interval"))
-    sliding = config.get("use_sliding_window") and config.get("sliding_window")
+    sliding = flag(config, "use_sliding_window") and config.get("sliding_window")
     return _llama(
         config, slides=lambda i: sliding and not rotates[i], rope_of=lambda i: {} if rotates[i] else None
     )
@@ -113,7 +115,7 @@ def _gemma3(config: Config) -> Blueprint:
     """Only its text model."""
     return attrs.evolve(
         describe_model({"model_type": "gemma3_text", **config["text_config"]}),
-        tied_embeddings=bool(config.get("tie_word_embeddings", True)),
+        tied_embeddings=flag(config, "tie_word_embeddings", default=True),
         body="language_model.model",
         head="language_model.lm_head",
     )
@@ -122,14 +124,14 @@ def _gemma3(config: Config) -> Blueprint:
 def _idefics3(config: Config) -> Blueprint:
     return attrs.evolve(
         describe_model({"model_type": "llama", **config["text_config"]}),
-        tied_embeddings=bool(config.get("tie_word_embeddings")),
+        tied_embeddings=flag(config, "tie_word_embeddings"),
         sees_images=True,
         body="model.text_model",
     )
 
 
 def _attention_bias(config: Config) -> dict[str, Any]:
-    return dict.fromkeys(("qkv_bias", "output_bias"), bool(config.get("attention_bias")))
+    return dict.fromkeys(("qkv_bias", "output_bias"), flag(config, "attention_bias"))
 
 
 _FAMILIES: dict[str, Callable[[Config], Blueprint]] = {

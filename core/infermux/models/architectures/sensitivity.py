@@ -3,7 +3,7 @@
 from infermux.models.architectures.blueprint import Blueprint
 
 # Of the layers' weights.
-_SHARE = 0.15
+_SHARE = 0.17
 # Attention with fewer weights is too narrow for errors to average out, and costs next to nothing to keep.
 _NARROW = 1 << 16
 

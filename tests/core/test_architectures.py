@@ -1,0 +1,100 @@
+"""Reading `config.json`. That the result is transformers' is tested in tests/oracle."""
+
+import json
+
+import pytest
+import safetensors.numpy
+
+import infermux
+from infermux.models.architectures.families import describe_model
+from infermux.models.architectures.sensitivity import sensitive_matrices
+from infermux.models.rope import long_context_after
+from infermux.plugin import require_convertible
+from infermux_conformance.checkpoint import write_checkpoint
+from infermux_conformance.families import FAMILIES, SHORT_CONTEXT
+
+LONGROPE = FAMILIES["phi4"]["rope_scaling"]
+
+
+def config_of(folder, family):
+    return json.loads((write_checkpoint(folder, **FAMILIES[family]) / "config.json").read_text())
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "words"),
+    [
+        ("gemma3", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3", {"hidden_activation": "relu"}, "'relu'"),
+        ("gemma3", {"rope_parameters": {"rope_theta": 5}}, "under a layer type"),
+        ("gemma3", {"sliding_window_pattern": 0}, "sliding_window_pattern is 0"),
+        ("qwen3", {"layer_types": ["full_attention", "linear_attention"]}, "linear_attention"),
+        ("qwen3", {"layer_types": ["full_attention"]}, "each of 2 layers"),
+        ("qwen3", {"layer_types": ["full_attention", "sliding_attention"]}, "sliding_window"),
+        ("qwen3", {"model_type": "qwen3_moe"}, "qwen3_moe.*converted are gemma3"),
+        ("qwen2", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
+        ("qwen2", {"rope_scaling": {"type": "default", "mrope_section": [2, 3, 3]}}, "mrope_section"),
+        ("qwen2", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("llama3", {"layer_types": ["sliding_attention"] * 2, "sliding_window": 4}, "layer_types"),
+        ("mistral", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
+        ("mistral", {"sliding_window": -1}, "sliding_window is -1"),
+        ("mistral", {"num_key_value_heads": 3}, "cannot share"),
+        ("mistral", {"num_hidden_layers": 10**9}, "num_hidden_layers"),
+        ("mistral", {"rope_theta": 0}, "malformed"),
+        ("mistral", {"rope_theta": float("nan")}, "rope"),
+        ("mistral", {"rms_norm_eps": "1e-5"}, "rms_norm_eps"),
+        ("mistral", {"tie_word_embeddings": "false"}, "tie_word_embeddings"),
+        ("phi4", {"rope_scaling": LONGROPE | {"long_factor": [1.0]}}, "long_factor.*6 positive"),
+        ("phi4", {"rope_scaling": LONGROPE | {"long_mscale": 1.2}}, "long_mscale"),
+        ("smolvlm", {"text_config": {"qk_layer_norms": True}}, "qk_layer_norms"),
+        ("smolvlm", {"quantization_config": {"bits": 4}}, "quantization_config"),
+    ],
+)
+def test_a_field_that_is_not_handled_is_refused_by_name(tmp_path, family, changes, words):
+    with pytest.raises(infermux.ModelError, match=words):
+        require_convertible("model", config_of(tmp_path, family) | changes, "")
+
+
+def test_a_tensor_that_the_config_has_no_use_for_is_refused(tmp_path):
+    folder = write_checkpoint(tmp_path)
+    tensors = safetensors.numpy.load_file(folder / "model.safetensors")
+    for name in ("rotary_emb.inv_freq", "sinks"):
+        tensors[f"model.layers.0.self_attn.{name}"] = tensors["model.norm.weight"].copy()
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(infermux.ModelError, match=r"self_attn\.sinks.*no use"):
+        infermux.load(folder, backend="reference")
+
+
+def test_only_longrope_has_a_long_context(tmp_path):
+    found = {family: long_context_after(config_of(tmp_path, family)) for family in FAMILIES}
+    assert {family: n for family, n in found.items() if n} == dict.fromkeys(
+        ["phi4", "smolvlm-phi4"], SHORT_CONTEXT
+    )
+    assert long_context_after({}) is None
+
+
+def test_a_window_as_wide_as_the_model_costs_nothing(tmp_path):
+    config = config_of(tmp_path, "phi3") | {"sliding_window": 262_144}
+    assert [layer.window for layer in describe_model(config).layers] == [None, None]
+
+
+@pytest.mark.parametrize(("hidden", "layers", "kv_heads"), [(576, 30, 3), (4096, 32, 64), (2048, 16, 8)])
+def test_int4_keeps_the_same_share_of_any_model_at_8_bits(tmp_path, hidden, layers, kv_heads):
+    shape = {"hidden_size": hidden, "intermediate_size": hidden * 3, "num_hidden_layers": layers}
+    heads = {"num_attention_heads": hidden // 64, "num_key_value_heads": kv_heads}
+    blueprint = describe_model(config_of(tmp_path, "llama3") | shape | heads)
+    sizes = {matrix.name: matrix.size for index in range(layers) for matrix in blueprint.projections(index)}
+    kept = sensitive_matrices(blueprint)
+    assert 0.15 < sum(sizes[name] for name in kept) / sum(sizes.values()) <= 0.17
+    assert {blueprint.projections(layers - 1).down.name, blueprint.projections(layers // 2).qkv.name} <= kept
+
+
+def test_only_the_largest_lora_rank_decides_the_conversion(checkpoint, tmp_path):
+    def entries(ranks):
+        with infermux.load(
+            checkpoint, backend="openvino", cache_dir=tmp_path, supported_lora_ranks=ranks
+        ) as e:
+            assert (infermux.Feature.LORA in e.info.features) == bool(ranks)
+        return len(list(tmp_path.glob("converted/*/tokenizer.json")))
+
+    assert [entries(ranks) for ranks in ([], [4], [2, 4], [8])] == [1, 2, 2, 3]
