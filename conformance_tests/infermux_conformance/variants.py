@@ -1,7 +1,6 @@
 """A backend and the `reference` one on the same checkpoint, fed the same steps."""
 
 from pathlib import Path
-from types import SimpleNamespace
 
 import attrs
 import numpy as np
@@ -9,9 +8,8 @@ import numpy as np
 import infermux
 from infermux import Feature
 from infermux.contract.files import read_json
-from infermux.models.adapter import AdapterReader
 from infermux.models.rope import long_context_after
-from infermux.plugin import CacheFullError, CacheSpec, Embeddings, EngineSettings, ModelFiles, Step
+from infermux.plugin import CacheFullError, CacheSpec, Embeddings, Step
 from infermux_conformance.adapters import write_adapter
 from infermux_conformance.families import SHORT_CONTEXT, SLIDING_WINDOW
 from infermux_conformance.probes import Driver
@@ -36,11 +34,7 @@ class Variant:
 
     def adapter(self, **options):
         folder = write_adapter(self._checkpoint.parent / "adapter", self._checkpoint, **options)
-        model = ModelFiles(
-            name="variant", format="safetensors", path=Path(), folders=(self._checkpoint,), fingerprint=""
-        )
-        request = SimpleNamespace(model=model, settings=EngineSettings(supported_lora_ranks=RANKS))
-        return AdapterReader(request).read(folder)
+        return self._oracle._adapters.read(folder)
 
     def sequence(self, **spec):
         spec = CacheSpec(max_tokens=self.engine.info.max_num_tokens, **spec)
