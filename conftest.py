@@ -11,6 +11,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from infermux_conformance.checkpoint import write_checkpoint
 
 
+def pytest_addoption(parser):
+    parser.addoption("--operations", type=int, default=480, help="random operations in test_contention.py")
+
+
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     return write_checkpoint(tmp_path_factory.mktemp("checkpoint"))

@@ -2,24 +2,26 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
+import psutil
+
 import infermux
 from infermux_conformance.probes import decoder_of
 
 LIMIT = 96
 
 
-def test_threads_that_cancel_each_other_in_a_cache_too_small_for_them(backend, checkpoint):
+def test_threads_that_cancel_each_other_in_a_cache_too_small_for_them(backend, checkpoint, pytestconfig):
     with infermux.load(checkpoint, backend=backend, weights="float32") as roomy:
         budget = LIMIT * decoder_of(roomy).info.cache_bytes_per_token
         engine = infermux.load(
             checkpoint, backend=backend, weights="float32", kv_cache_bytes=budget, sequence_batch_size=7
         )
         sessions = [engine.create_session() for _ in range(8)]
-        replies = []
+        replies, memory = [], []
 
-        def work(thread):
-            rng = random.Random(thread)
-            for _ in range(120):
+        def work(seed):
+            rng, thread = random.Random(seed), seed % 4
+            for _ in range(pytestconfig.getoption("operations") // 16):
                 index = 2 * thread + rng.randrange(2)
                 session, action = sessions[index], rng.randrange(6)
                 if len(session.token_ids) > LIMIT - 30:
@@ -43,7 +45,10 @@ def test_threads_that_cancel_each_other_in_a_cache_too_small_for_them(backend, c
                 replies.append((before, ids))
 
         with engine, ThreadPoolExecutor(4) as pool:
-            list(pool.map(work, range(4), timeout=600))
+            for quarter in range(4):
+                list(pool.map(work, range(4 * quarter, 4 * quarter + 4), timeout=600))
+                memory.append(psutil.Process().memory_info().rss)
+        assert memory[-1] - memory[0] < 16 << 20  # `replies` takes a part of that.
         replay = roomy.create_session()
         for before, ids in replies:
             if ids:

@@ -45,17 +45,17 @@ def test_prefix_bound(subject):
     for tokens in (0, 140):
         size = tokens * decoder_of(subject.engine).info.cache_bytes_per_token
         with subject.load(prefix_cache_bytes=size) as engine:
-            decoder, caches = decoder_of(engine), weakref.WeakSet()
+            decoder, caches = decoder_of(engine), []
             decoder.new_cache = _recording(decoder.new_cache, caches)
             for ids in prompts:
                 _reply(engine, ids)
             gc.collect()
-            assert len(caches) <= tokens // 60
+            assert sum(cache() is not None for cache in caches) <= tokens // 60
             assert _reply(engine, prompts[0]).metrics.num_cached_tokens == 0
 
 
 def _recording(new_cache, caches):
-    return lambda spec: caches.add(cache := new_cache(spec)) or cache
+    return lambda spec: caches.append(weakref.ref(cache := new_cache(spec))) or cache
 
 
 @clause("P3", DECODER)

@@ -29,11 +29,11 @@ def test_draft_model(subject, tmp_path, draft_seed):
     draft = write_checkpoint(tmp_path, seed=draft_seed)
     with _drafting(subject, draft_model=draft, draft_backend="reference") as engine:
         for options in _SAMPLINGS:
-            response = subject.session(engine=engine, **options).predict(max_new_tokens=60)
-            expected = subject.session(**options).predict(max_new_tokens=60)
+            response = subject.session(engine=engine, **options).predict(max_new_tokens=60, ignore_eos=True)
+            expected = subject.session(**options).predict(max_new_tokens=60, ignore_eos=True)
             assert response.token_ids == expected.token_ids or not subject.exact
             metrics = response.metrics
-            assert len(metrics.raw.batch_sizes) + metrics.num_accepted_tokens == 60
+            assert len(metrics.raw.batch_sizes) + metrics.num_accepted_tokens == metrics.num_generated_tokens
             if draft_seed:
                 assert 0 < metrics.num_drafted_tokens < 60
             else:
@@ -42,8 +42,8 @@ def test_draft_model(subject, tmp_path, draft_seed):
 
 @clause("K2", DECODER, Feature.MULTI_ROW_LOGITS)
 def test_draft_past_the_end(subject):
-    """Drafts come from the session's own tokens. What a draft holds after the end token or a stop string reaches
-    no stream, history or cache."""
+    """Drafts come from the session's own tokens. What a draft holds after the end token or a stop string
+    reaches no stream, history or cache."""
     with _drafting(subject) as engine:
         encode = engine.tokenizer.encode
         script = subject.session("[stop inside]").predict().token_ids

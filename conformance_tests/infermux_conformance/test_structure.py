@@ -78,7 +78,7 @@ def test_wrong_constraints(subject):
 
 @clause("C3", DECODER)
 def test_constraint_goes_on(subject):
-    """A constrained reply that `length` cut goes on inside its grammar, and the grammar's times are reported."""
+    """A constrained reply that `length` cut goes on inside its grammar, and reports the grammar's times."""
     whole = subject.chat("Hello").predict(json_schema=_SCHEMA)
     session = subject.chat("Hello")
     parts = [session.predict(json_schema=_SCHEMA, max_new_tokens=5), session.predict(json_schema=_SCHEMA)]
@@ -107,8 +107,8 @@ def test_reasoning(subject, lone, template, said):
 @clause("C5", DECODER)
 @pytest.mark.parametrize("format", FORMATS)
 def test_tool_calls(subject, lone, format):
-    """A call in the Hermes, Llama or Mistral format comes as a `ToolCall`, never as text, and the chat goes on
-    from its result without computing the call again."""
+    """A call in the Hermes, Llama or Mistral format comes as a `ToolCall`, never as text, and the chat goes
+    on from its result without computing the call again."""
     template, said = FORMATS[format]
     session = subject.chat("Hello", engine=lone, chat_template=template, tools=[WEATHER, CLOCK])
     with dictating(lone, said):
@@ -128,13 +128,20 @@ def test_tool_calls(subject, lone, format):
 @clause("C6", DECODER)
 @pytest.mark.parametrize("format", FORMATS)
 def test_tool_choice(subject, lone, format):
-    """A forced call fits its tool's schema, whatever the model would say. With `none` there is no call."""
+    """A forced call, and any call of a `strict` tool, fits its schema whatever the model would say. With
+    `none` there is no call."""
     template, said = FORMATS[format]
     session = subject.chat("Hello", engine=lone, chat_template=template, temperature=1)
     for seed, choice in enumerate(["weather", "clock", "required"]):
         (call,) = session.clone(seed=seed).predict(tools=[WEATHER, CLOCK], tool_choice=choice).tool_calls
         assert choice in (call.name, "required")
         assert _fits(call.arguments) if call.name == "weather" else call.arguments == {}
+    strict = [WEATHER["function"] | {"strict": True}]
+    with dictating(lone, said.replace("Oslo", "Rome")):
+        response = session.clone().predict(tools=strict, max_new_tokens=len(said) + 20)
+    assert _fits(response.tool_calls[0].arguments)
+    with dictating(lone, "the ferry"):
+        assert session.clone().predict(tools=strict).text == "the ferry"
     with dictating(lone, said):
         response = session.predict(tools=[WEATHER], tool_choice="none")
     assert (response.tool_calls, response.finish_reason) == ([], "stop")

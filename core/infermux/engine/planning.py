@@ -135,8 +135,9 @@ def _grammar(request: Request, format: ReplyFormat, history: History) -> str | N
         if not tools:
             choices = ["auto", "none", "required", *format.tool_names]
             raise ConfigError(f"tool_choice = '{choice}' names no tool. {suggest(choice, choices)}")
-    if answer is None and choice in ("auto", "none"):
+    is_free = answer is None and choice in ("auto", "none")
+    if is_free and not any(tool["function"].get("strict") for tool in tools):
         return None
     if request.ignore_eos:
         raise ConfigError("A constrained reply ends where its grammar does, so it cannot take ignore_eos.")
-    return reply_grammar(answer, tools, format, history.tokenizer)
+    return reply_grammar(answer, tools, format, history.tokenizer, is_free=is_free)

@@ -50,7 +50,7 @@ class Sampler:
             logits = self._adjusted(logits if allowed is None else np.where(allowed, logits, -np.inf))
             token = int(logits.argmax())
             if not math.isfinite(logits.item(token)):
-                raise ConfigError("logit_bias and the penalties leave no allowed token with a finite score.")
+                raise ConfigError("logit_bias and the penalties leave no token that may come next.")
         if temperature := self._options.temperature:
             token = self._draw(logits, token, temperature)
         self._draws += 1

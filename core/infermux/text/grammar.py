@@ -18,6 +18,7 @@ MAX_GRAMMAR_CHARACTERS = 1 << 20
 # Free whitespace would let a model pad a reply for ever.
 _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
+_ANY_TEXT, _BLANK_LINE = "/(?s:.)*/", r"/\n{0,2}/"
 
 _Part = dict[str, Any]
 
@@ -39,27 +40,31 @@ def answer_grammar(request: Request) -> _Part | None:
 
 
 def reply_grammar(
-    answer: _Part | None, tools: Sequence[Tool], format: ReplyFormat, tokenizer: Tokenizer
+    answer: _Part | None, tools: Sequence[Tool], format: ReplyFormat, tokenizer: Tokenizer, *, is_free: bool
 ) -> str:
-    """A reply is `answer`, or one call to one of `tools`."""
+    """A reply is `answer` or one call to one of `tools`; or if it `is_free`, any text with such calls."""
     writer = _LarkWriter(tokenizer, format)
     choices = [writer.refer(answer)] if answer else []
-    choices += [writer.call(format.calls, tool) for tool in tools if format.calls]
-    rules, start = [], f"({' | '.join(choices)})"
-    if format.is_thinking or format.may_think:
-        # A lazy lexeme ends at the first marker; a control token ends any lexeme.
-        kind = "" if control_id(tokenizer, END_THINK) is not None else "[lazy]"
-        rules.append(f"thought{kind}: /(?s:.)*/ {writer.literal(END_THINK)}")
-        thought = r"thought /\n{0,2}/"
-        start = (
-            f"{thought} {start}" if format.is_thinking else f"({writer.literal(THINK)} {thought})? {start}"
-        )
-    return json.dumps({"grammars": [{"lark_grammar": "\n".join([f"start: {start}", *rules])}, *writer.parts]})
+    if tools and (calls := format.calls):
+        call, marker = " | ".join(writer.call(calls, tool) for tool in tools), writer.literal(calls.marker)
+        if calls.marker_is_optional:
+            choices += [f"({marker})? ({call})", *([r"/\s*([^{\s](?s:.)*)?/"] if is_free else [])]
+        elif is_free:
+            choices.append(f"({writer.text_up_to(calls.marker)} ({call}))* {_ANY_TEXT}")
+        else:
+            choices.append(f"{marker} ({call})")
+    start = f"({' | '.join(choices)})"
+    if format.is_thinking:
+        start = f"{writer.text_up_to(END_THINK)} {_BLANK_LINE} {start}"
+    elif format.may_think:
+        start = f"({writer.literal(THINK)} {writer.text_up_to(END_THINK)} {_BLANK_LINE})? {start}"
+    return json.dumps({"grammars": [{"lark_grammar": f"start: {start}\n{writer.rules}"}, *writer.parts]})
 
 
 class _LarkWriter:
     def __init__(self, tokenizer: Tokenizer, format: ReplyFormat) -> None:
         self.parts: list[_Part] = []
+        self.rules = ""
         self._controls = {marker: control_id(tokenizer, marker) for marker in format.markers}
 
     def refer(self, part: _Part) -> str:
@@ -69,22 +74,29 @@ class _LarkWriter:
     def literal(self, *texts: str) -> str:
         return " ".join(
             json.dumps(text, ensure_ascii=False)
-            if (token := self._controls.get(text)) is None
-            else f"<[{token}]>"
+            if self._controls.get(text) is None
+            else f"<[{self._controls[text]}]>"
             for text in texts
             if text
         )
 
+    def text_up_to(self, marker: str) -> str:
+        # A lazy lexeme ends at the first marker; a control token ends any lexeme.
+        name, kind = f"up_to_{len(self.rules)}", "[lazy]" if self._controls[marker] is None else ""
+        self.rules += f"{name}{kind}: {_ANY_TEXT} {self.literal(marker)}\n"
+        return name
+
     def call(self, format: CallFormat, tool: Tool) -> str:
+        """What follows the marker."""
         name = name_of(tool)
         schema = {"type": "object"} | (tool["function"].get("parameters") or _NO_PARAMETERS)
         arguments = self.refer(_checked(_json(schema), f"The schema of the tool '{name}'"))
         if format.arguments_marker:
-            return f"{self.literal(format.marker, name, format.arguments_marker)} {arguments}"
+            return f"{self.literal(name, format.arguments_marker)} {arguments}"
         # In JSON's own lexemes, or the greedy lexer would rule out an answer that starts alike.
-        head = ("{", '"name"', ": ", f'"{name}"', ", ", f'"{format.arguments_key}"', ": ")
-        before = self.literal("" if format.marker_is_optional else format.marker, format.opening, *head)
-        return f"{before} {arguments} {self.literal('}', *format.closing.partition(chr(10)))}"
+        head = (format.opening, "{", '"name"', ": ", f'"{name}"', ", ", f'"{format.arguments_key}"', ": ")
+        tail = ("}", *format.closing.partition("\n"))
+        return f"{self.literal(*head)} {arguments} {self.literal(*tail)}"
 
 
 def _json(schema: Mapping[str, Any]) -> _Part:
