@@ -24,7 +24,7 @@ M = TypeVar("M")
 T = TypeVar("T")
 #: Takes any arguments, so that it can be a pipeline's callback, and raises once the client has left.
 Checkpoint = Callable[..., None]
-_PIPELINES = {"transcriber": Transcriber, "speaker": Speaker, "painter": Painter}
+_PIPELINES: dict[str, Any] = {"transcriber": Transcriber, "speaker": Speaker, "painter": Painter}
 
 
 @attrs.frozen
