@@ -29,8 +29,6 @@ def open_vision(request: LoadRequest) -> Vision | None:
     """The model's vision on the request's backend and device, or `None` if it does not see."""
     if _is_smolvlm_checkpoint(request.model) or request.model.find(f"{SHIPPED_FOLDER}/{_FILE}"):
         return _SmolVLMVision(request)
-    if request.settings.image_longest_edge is not None:
-        raise UnsupportedFeatureError(f"image_longest_edge is set, but {request.model.name} takes no images.")
     return None
 
 
