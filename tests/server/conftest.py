@@ -3,17 +3,12 @@ from servers import serving
 
 import infermux
 from infermux_conformance.diffusion import write_diffusion
+from infermux_conformance.tool_formats import FORMATS
 from infermux_conformance.voice import write_voice
 from infermux_conformance.whisper_checkpoint import write_whisper_checkpoint
 
-# With tools in the Hermes format, and a switch that opens the reasoning.
-TEMPLATE = (
-    "{% for t in tools or () %}{{ t.function.name }} {% endfor %}"
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
-    "{% for c in m.tool_calls or () %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}"
-    "<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{{ '<think>' if enable_thinking }}{% endif %}"
-)
+# With tools, and a switch that opens the reasoning.
+TEMPLATE = FORMATS["hermes"][0] + "{{ '<think>' if add_generation_prompt and enable_thinking }}"
 
 
 @pytest.fixture(scope="session")

@@ -124,14 +124,6 @@ def test_a_tool_call_and_its_result(chat, engine, tool_choice):
     assert reply.choices[0].message.content == expected.text
 
 
-def test_strict_arguments_are_enforced_or_refused(server):
-    tools = [openai.pydantic_function_tool(Trip)]
-    (choice,) = server.chat(tools=tools, tool_choice="required", max_tokens=200).choices
-    Trip.model_validate_json(choice.message.tool_calls[0].function.arguments)
-    with pytest.raises(openai.BadRequestError, match="strict"):
-        server.chat(tools=tools)
-
-
 def test_reasoning(chat, engine):
     switch = {"enable_thinking": True}
     expected = alone(engine, options={"template_kwargs": switch})

@@ -103,6 +103,13 @@ def test_clients_that_leave_free_their_places(guarded, stream):
     assert guarded.chat().usage.completion_tokens == 8
 
 
+def test_a_client_that_stops_reading_is_dropped(guarded):
+    guarded.wait_for("infermux_open_sessions", 0)
+    with send_raw(guarded, ENDLESS | {"stream": True, "n": 16, "logprobs": 20}) as connection:
+        assert connection.recv(12) == b"HTTP/1.1 200"
+        guarded.wait_for("infermux_open_sessions", 0)
+
+
 def test_sigterm_lets_running_replies_end(tmp_path, roomy):
     def refuses_connections():
         with socket.socket() as probe:

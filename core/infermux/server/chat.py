@@ -20,8 +20,6 @@ class Chat:
     def __init__(self, body: ChatBody, tokenizer: Tokenizer) -> None:
         if body.top_logprobs and not body.logprobs:
             raise unsupported("top_logprobs", "It needs 'logprobs': true.")
-        if body.tool_choice in (None, "auto") and any(tool.function.strict for tool in body.tools):
-            raise unsupported("strict", "Arguments are enforced only if 'tool_choice' is required or a name.")
         self.body = body
         self._tokenizer = tokenizer
         self._begun: set[int] = set()
