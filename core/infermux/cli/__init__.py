@@ -7,7 +7,20 @@ from typing import Annotated
 
 import typer
 
-from infermux.cli import backends, cache, chat, conformance, convert, paint, run, speak, transcribe
+from infermux.cli import (
+    backends,
+    bench,
+    cache,
+    chat,
+    compare,
+    conformance,
+    convert,
+    paint,
+    run,
+    serve,
+    speak,
+    transcribe,
+)
 from infermux.contract.errors import InfermuxError
 
 app = typer.Typer(
@@ -19,8 +32,11 @@ for command in (
     transcribe.transcribe,
     speak.speak,
     paint.paint,
+    serve.serve,
     backends.backends,
     convert.convert,
+    bench.bench,
+    compare.compare,
     conformance.conformance,
 ):
     app.command()(command)
