@@ -45,23 +45,6 @@ class OnnxCache(Cache):
         self.length = length
         return length
 
-    def _new_binding(self) -> ort.IOBinding:
-        binding = self._session.io_binding()
-        binding.bind_output("logits")
-        for name, array in self._adapter_feeds.items():
-            binding.bind_cpu_input(name, array)
-        return binding
-
-    def _run_bound(self, binding: ort.IOBinding, feeds: Mapping[str, Array], count: int) -> Array:
-        """`binding` holds the cache, and has the logits as its first output."""
-        for name, array in feeds.items():
-            binding.bind_cpu_input(name, array)
-        self._session.run_with_iobinding(binding)
-        self.length += count
-        logits: Array = binding.get_outputs_as_ortvaluevector()[0].numpy()
-        binding.bind_output("logits")  # The next step may want another shape.
-        return logits
-
 
 class ConcatenatingCache(OnnxCache):
     """Each step gives new tensors and leaves the old ones alone, so forks can share them."""

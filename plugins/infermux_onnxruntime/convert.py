@@ -5,10 +5,11 @@ from pathlib import Path
 from infermux.plugin import Architecture, LoadRequest, convert_checkpoint, require_activations
 from infermux_onnxruntime.devices import provider_for
 from infermux_onnxruntime.runtime import ort
+from infermux_onnxruntime.survey import save_survey
 
 MODEL_FILE = "model.onnx"
 # Raise this whenever `operations` would build another graph.
-_GRAPH_VERSION = "3"
+_GRAPH_VERSION = "4"
 
 
 def convert(request: LoadRequest) -> Path:
@@ -24,6 +25,7 @@ def convert(request: LoadRequest) -> Path:
 
         recipe = Recipe(weights=weights, activations=activations, on_gpu=request.device.kind == "gpu")
         write_model(architecture, folder / MODEL_FILE, recipe)
+        save_survey(folder / MODEL_FILE, request.model)
 
     key = {
         "weights": weights,

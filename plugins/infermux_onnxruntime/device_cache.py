@@ -6,6 +6,7 @@ from typing import Self
 
 import numpy as np
 
+from infermux_onnxruntime.binding import Binding
 from infermux_onnxruntime.cache import OnnxCache, capacity_for
 from infermux_onnxruntime.feeds import Array
 from infermux_onnxruntime.runtime import ort
@@ -45,16 +46,16 @@ class DeviceCache(OnnxCache):
         assert self._provider.memory
         return self._provider.memory
 
-    def _bind_pasts(self) -> ort.IOBinding:
-        binding = self._new_binding()
+    def _bind_pasts(self) -> Binding:
+        binding = Binding(self._session, self._adapter_feeds)
         for tensor, value in zip(self._tensors, self._values, strict=True):
-            binding.bind_ortvalue_input(tensor.past, value)
-        binding.synchronize_inputs()  # CUDA copies on another stream than it computes on.
+            binding.io.bind_ortvalue_input(tensor.past, value)
+        binding.io.synchronize_inputs()  # CUDA copies on another stream than it computes on.
         return binding
 
 
 class InPlaceDeviceCache(DeviceCache):
-    _binding: ort.IOBinding = None
+    _binding: Binding | None = None
 
     def run(self, feeds: Mapping[str, Array], count: int) -> Array:
         with self._provider.lock:
@@ -62,7 +63,9 @@ class InPlaceDeviceCache(DeviceCache):
                 self._binding = None  # It would keep the old tensors alive.
                 self._resize(capacity_for(self.length + count, self.spec.max_tokens))
                 self._bind()
-            return self._run_bound(self._binding, feeds, count)
+            assert self._binding
+            self.length += count
+            return self._binding.run(feeds)
 
     def fork(self) -> Self:
         twin = copy.copy(self)
@@ -80,7 +83,7 @@ class InPlaceDeviceCache(DeviceCache):
     def _bind(self) -> None:
         self._binding = self._bind_pasts()
         for tensor, value in zip(self._tensors, self._values, strict=True):
-            self._binding.bind_ortvalue_output(tensor.present, value)
+            self._binding.io.bind_ortvalue_output(tensor.present, value)
 
 
 class ConcatenatingDeviceCache(DeviceCache):
@@ -96,7 +99,8 @@ class ConcatenatingDeviceCache(DeviceCache):
             self._resize(self.length)
         binding = self._bind_pasts()
         for tensor in self._tensors:
-            binding.bind_output(tensor.present, *self._memory)
-        logits = self._run_bound(binding, feeds, count).copy()
-        self._values, self._capacity = binding.get_outputs()[1:], self.length
+            binding.io.bind_output(tensor.present, *self._memory)
+        logits = binding.run(feeds).copy()
+        self.length += count
+        self._values, self._capacity = binding.io.get_outputs()[1:], self.length
         return logits

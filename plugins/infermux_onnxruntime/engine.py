@@ -11,7 +11,7 @@ from infermux_onnxruntime.options import OnnxRuntimeOptions
 from infermux_onnxruntime.placement import RECORD_PLACEMENT, count_strays, require_on_device
 from infermux_onnxruntime.provider import Provider
 from infermux_onnxruntime.runtime import ort
-from infermux_onnxruntime.survey import survey_model
+from infermux_onnxruntime.survey import saved_survey, survey_model
 
 _FATAL_ONLY = 4  # Errors arrive as exceptions; the log would print them a second time.
 
@@ -26,7 +26,7 @@ class OnnxRuntimeEngine(DecoderEngine):
 
 
 def _open_decoder(path: Path, provider: Provider, request: LoadRequest) -> OnnxDecoder:
-    survey = survey_model(path, request.model)
+    survey = survey_model(path, request.model) if request.model.format == "onnx" else saved_survey(path)
     require_weights(request, survey.weights)
     require_activations(request, survey.weights, (survey.activations,))
     options = _session_options(request)

@@ -16,7 +16,7 @@ ADAPTER_PREFIX = "adapter."
 
 @attrs.frozen(kw_only=True)
 class Input:
-    dtype: np.dtype[np.generic]
+    dtype: str
     #: 0 stands for a size that the graph leaves open.
     shape: tuple[int, ...]
 

@@ -7,9 +7,9 @@ from typing import Self
 
 import attrs
 
+from infermux_onnxruntime.binding import HostBinding
 from infermux_onnxruntime.cache import OnnxCache, capacity_for
 from infermux_onnxruntime.feeds import Array
-from infermux_onnxruntime.runtime import ort
 from infermux_onnxruntime.shelf import Shelf
 
 _FEWEST_SHARED_SLOTS = 16
@@ -27,18 +27,20 @@ class InPlaceCache(OnnxCache):
     _home: _Home | None = None
     slot = 0
     #: Of this slot and those that follow it: `_bound_slots` in all.
-    _binding: ort.IOBinding = None
+    _binding: HostBinding | None = None
     _bound_slots = 0
 
     def run(self, feeds: Mapping[str, Array], count: int) -> Array:
         if self._home is None or self.length + count > self._home.shelf.capacity:
             self._move(self._own_home(self.length + count), 0)
-        return self._run_bound(self._bind(1), feeds, count)
+        logits = self._bind(1).run(feeds)
+        self.length += count
+        return logits
 
     def lead(self, followers: Sequence["InPlaceCache"], feeds: Mapping[str, Array]) -> Array:
         """The logits of one more token each, for this cache and those that `line_up` put after it."""
-        logits = self._run_bound(self._bind(1 + len(followers)), feeds, 1)
-        for cache in followers:
+        logits = self._bind(1 + len(followers)).run(feeds)
+        for cache in (self, *followers):
             cache.length += 1
         return logits
 
@@ -97,12 +99,10 @@ class InPlaceCache(OnnxCache):
         home.occupants[slot] = self
         self._home, self.slot, self._binding = home, slot, None
 
-    def _bind(self, slots: int) -> ort.IOBinding:
+    def _bind(self, slots: int) -> HostBinding:
         assert self._home
         if self._binding is None or self._bound_slots != slots:
-            self._binding, self._bound_slots = self._new_binding(), slots
+            self._binding, self._bound_slots = HostBinding(self._session, self._adapter_feeds), slots
             for tensor, array in zip(self._tensors, self._home.shelf.arrays, strict=True):
-                value = ort.OrtValue.ortvalue_from_numpy(array[self.slot : self.slot + slots])
-                self._binding.bind_ortvalue_input(tensor.past, value)
-                self._binding.bind_ortvalue_output(tensor.present, value)
+                self._binding.share(tensor, array[self.slot : self.slot + slots])
         return self._binding
