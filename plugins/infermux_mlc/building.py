@@ -26,7 +26,7 @@ from infermux_mlc.program import Heads, Program
 
 _LIBRARY = "model" + {"darwin": ".dylib", "win32": ".dll"}.get(sys.platform, ".so")
 # Raise this whenever `compiler` would build another library.
-_COMPILER_VERSION = "2"
+_COMPILER_VERSION = "3"
 # What mlc-llm logs between its longer stages, and at the end.
 _MLC_LLM_STAGES = (
     "Exporting the model",

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 import tvm
-from tvm_ffi import Shape
+from tvm_ffi import Shape, from_dlpack
 
 from infermux.plugin import CacheSpec, Decoder, DecoderInfo, Feature, Floats, InputError, Step
-from infermux_mlc.devices import turn_on
+from infermux_mlc.devices import CPU, turn_on
 from infermux_mlc.folder import Folder
 from infermux_mlc.library import Library
 from infermux_mlc.parameters import Parameters, ParameterSets
@@ -22,7 +22,7 @@ _BATCHED = ("batch_prefill", "batch_decode", "batch_verify")
 class MLCDecoder(Decoder[PagedCache]):
     def __init__(self, library: Library, folder: Folder, pool_tokens: int) -> None:
         metadata, machine = library.metadata, library.machine
-        self._device, self._on_cpu = library.device, library.device == tvm.cpu()
+        self._device, self._on_cpu = library.device, library.device == CPU
         self._parameters = ParameterSets(library, folder.program)
         # Some of mlc-llm's architectures serve one sequence only.
         is_batched = all(map(machine.module.implements_function, _BATCHED))
@@ -103,7 +103,8 @@ class MLCDecoder(Decoder[PagedCache]):
         return on_host.reshape(-1, on_host.shape[-1])
 
     def _integers(self, values: Sequence[int]) -> Any:
-        return tvm.runtime.tensor(np.array(values, np.int32), self._device)
+        array = np.array(values, np.int32)
+        return from_dlpack(array) if self._on_cpu else tvm.runtime.tensor(array, self._device)
 
     def _measure_vocabulary(self) -> int:
         """By a first step, which also shows at load whether the library runs here."""

@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import tvm
@@ -15,6 +15,7 @@ from infermux.plugin import Device
 from infermux_mlc import install
 from infermux_mlc.job import Target
 
+CPU = tvm.cpu()
 _GPU_KINDS = ("cuda", "metal", "vulkan")
 _DRIVERS = {
     "cuda": "Install NVIDIA's driver, and check it with nvidia-smi.",
@@ -75,16 +76,17 @@ def largest_buffer(device: Device) -> int | None:
     return int(_vulkan_property(tvm_device(device), "max_storage_buffer_range")) if is_vulkan else None
 
 
-@contextmanager
-def turn_on(handle: Any) -> Iterator[None]:
+def turn_on(handle: Any) -> AbstractContextManager[None]:
     """Keeps other engines off the GPU until this work is done.
 
     TVM queues each thread's work apart, but has one pool of buffers, which takes them back while they are
     still queued.
     """
-    if handle == tvm.cpu():
-        yield
-        return
+    return nullcontext() if handle == CPU else _gpu_turn(handle)
+
+
+@contextmanager
+def _gpu_turn(handle: Any) -> Iterator[None]:
     with _GPU_TURN:
         try:
             yield

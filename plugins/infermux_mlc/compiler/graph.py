@@ -71,7 +71,7 @@ class _Graph:
         node, count = self._program.nodes[0], _size("tokens")
         tokens = relax.Var("ids", relax.TensorType([count], "int32"))
         parameters = relax.Var("parameters", self._parameter_types)
-        with self.builder.function("embed", [tokens, parameters], _planning(["tokens"], True), pure=False):
+        with self._function("embed", [tokens, parameters], ["tokens"], plans_result=True):
             out = _Tensors(self.builder).take(count, node.width)
             self._call(self._kernel(node, count), tokens, *self._weights(node, parameters), out)
             self.builder.emit_func_output(out)
@@ -89,8 +89,8 @@ class _Graph:
             chosen = [relax.Var("positions", relax.TensorType([_size("rows")], "int32"))]
             bounded.append("rows")
         # Room for every token's logits would be too much to set aside.
-        planning = _planning(bounded, rows != "all" or "tokens" not in bounded)
-        with self.builder.function(name, [x, *chosen, cache, parameters], planning, pure=False):
+        plans_result = rows != "all" or "tokens" not in bounded
+        with self._function(name, [x, *chosen, cache, parameters], bounded, plans_result=plans_result):
             is_column = leading[0] != 1
             values = [tensors.view(x, 1, shape[0], nodes[0].width) if is_column else x]
             token_count = _count(values[0])
@@ -115,6 +115,16 @@ class _Graph:
                         tensors.give_back(values[source])
             logits = tensors.view(values[-1], *shape, nodes[-1].width) if is_column else values[-1]
             self.builder.emit_func_output(relax.Tuple([logits, cache]))
+
+    def _function(self, name: str, inputs: list[Value], bounded: Sequence[str], *, plans_result: bool) -> Any:
+        attributes = {
+            # With bounds, memory is planned once, rather than pooled for every length that comes.
+            "tir_var_upper_bound": {size: _BOUNDS[size] for size in bounded},
+            "relax.memory_plan_dynamic_func_output": plans_result,
+            # The last is the weights. They are checked at load, and need not be again at every step.
+            "num_input": len(inputs) - 1,
+        }
+        return self.builder.function(name, inputs, attributes, pure=False)
 
     def _attention(self, node: Node, cache: Value, qkv: Value, out: Value) -> None:
         scale_or_window = float(node.window or 0) if self._kernels.slides else 1.0
@@ -173,11 +183,3 @@ def _count(x: Value) -> Value:
 
 def _key(shape: Sequence[Value]) -> tuple[str | int, ...]:
     return tuple(extent.name if isinstance(extent, tirx.Var) else int(extent) for extent in shape)
-
-
-def _planning(bounded: Sequence[str], result_too: bool) -> dict[str, Any]:
-    """With bounds, memory is planned once, rather than pooled for every length that comes."""
-    return {
-        "tir_var_upper_bound": {name: _BOUNDS[name] for name in bounded},
-        "relax.memory_plan_dynamic_func_output": result_too,
-    }

@@ -6,23 +6,43 @@ denominator, by which `merge` weighs the parts.
 
 from collections.abc import Callable
 
+import attrs
 from tvm import tirx
 
 from infermux_mlc.compiler.cpu import ir
 from infermux_mlc.compiler.cpu.ir import Array, Expr, Register
 from infermux_mlc.compiler.cpu.pages import keys_at, pages_argument, put
-from infermux_mlc.compiler.cpu.softmax import Call, Part, attend
+from infermux_mlc.compiler.cpu.softmax import Call, HeadGroup, Results, Span
 from infermux_mlc.compiler.cpu.tuning import Tuning
 from infermux_mlc.program import PAGE, Heads
+
+# A decoding step has fewer groups of heads than a CPU has cores, so threads share out a sequence's pages too.
+_SLICE_TOKENS, _MOST_SLICES = 256, 8
 
 
 @ir.kernel
 def decode(heads: Heads, tuning: Tuning) -> None:
-    """One row a sequence."""
+    """One row a sequence. How a row is sliced does not depend on the others, so neither does its result."""
     rows = ir.size("rows")
     queries, pages = ir.tensor([rows, heads.queries, heads.size]), pages_argument(heads)
-    part = _cached_parts()
-    attend(_finish_arguments(heads, tuning, rows, queries, pages, flags=1), lambda row: part(row, row))
+    cached, results, window = _cached_spans(), _results(heads, rows), _window(flags=1)
+    call = Call(heads=heads, tuning=tuning, rows=rows, queries=queries, pages=pages)
+    most = Register(ir.index(1))
+    with ir.loop(rows) as row:
+        most.set(tirx.max(most.get(), _slices(cached(row, row, window))))
+    slices, groups = most.get(), heads.queries // call.together
+    partial = Results(*(ir.workspace(rows * slices * heads.queries * size) for size in (heads.size, 1)))
+    with ir.parallel(rows * groups * slices) as task:
+        number, group = ir.let(task % slices), ir.let(task // slices)
+        row, head = ir.let(group % rows), ir.let(group // rows * call.together)
+        span = _slice(cached(row, row, window), number)
+        HeadGroup(call, span, row, head).attend(partial, row * slices + number)
+    with ir.loop(rows) as row:
+        for part, source, size in zip(results, partial, (heads.size, 1), strict=True):
+            with ir.vectors(width := heads.queries * size) as (at, lanes):
+                part.store(row * width + at, source.load(row * slices * width + at, lanes))
+        with ir.loop(slices - 1) as number:
+            _merge_row(heads, results, row, partial, row * slices + number + 1)
 
 
 @ir.kernel
@@ -30,9 +50,9 @@ def prefill_cached(heads: Heads, tuning: Tuning) -> None:
     """New rows over the tokens before them."""
     rows = ir.size("rows")
     queries, starts, pages = ir.tensor([rows, heads.queries, heads.size]), _table(), pages_argument(heads)
-    part = _cached_parts()
-    call = _finish_arguments(heads, tuning, rows, queries, pages, flags=2)
-    attend(call, lambda row: part(_sequence_of(row, starts), row))
+    cached, results, window = _cached_spans(), _results(heads, rows), _window(flags=2)
+    call = Call(heads=heads, tuning=tuning, rows=rows, queries=queries, pages=pages)
+    _attend_by_row(call, results, lambda row: cached(_sequence_of(row, starts), row, window))
 
 
 @ir.kernel
@@ -42,82 +62,99 @@ def prefill_new(heads: Heads, tuning: Tuning) -> None:
     queries, starts = ir.tensor([rows, heads.queries, heads.size]), _table()
     keys, values = (ir.tensor([rows, heads.keys, heads.size]) for _ in range(2))
     _table(), _table(), _table(sequences)
+    results, window = _results(heads, rows), _window(flags=2)
     pages = ir.workspace(keys_at(heads, rows // PAGE + sequences, 0))
-    call = _finish_arguments(heads, tuning, rows, queries, pages, flags=2)
 
-    def part(row: Expr) -> Part:
+    def span(row: Expr) -> Span:
         sequence = _sequence_of(row, starts)
         start = ir.let(ir.index(starts.load(sequence)))
-        first_page = ir.let(start // PAGE + sequence)
-        return Part(length=row - start + 1, place=row - start, page=lambda number: first_page + number)
+        first_page, place = ir.let(start // PAGE + sequence), row - start
+        return Span(start=_oldest(place, window), end=place + 1, page=lambda number: first_page + number)
 
     def fill(row: Expr) -> None:
-        new = part(row)
-        put(heads, pages, new.page(0) * PAGE + new.place, keys, values, row)
+        new = span(row)
+        put(heads, pages, new.page(0) * PAGE + new.end - 1, keys, values, row)
 
     ir.each_row(rows, fill)
-    attend(call, part)
+    call = Call(heads=heads, tuning=tuning, rows=rows, queries=queries, pages=pages)
+    _attend_by_row(call, results, span)
 
 
 @ir.kernel
 def merge(heads: Heads) -> None:
     rows = ir.size("rows")
-    (out, log_sums), (other, other_log_sums) = (_results(heads, rows) for _ in range(2))
+    results, others = _results(heads, rows), _results(heads, rows)
+    ir.each_row(rows, lambda row: _merge_row(heads, results, row, others, row))
 
-    def body(row: Expr) -> None:
-        with ir.loop(heads.queries) as number:
-            head = row * heads.queries + number
-            ours, theirs = ir.let(log_sums.load(head)), ir.let(other_log_sums.load(head))
-            top = ir.let(tirx.max(ours, theirs))
-            ours, theirs = ir.let(tirx.exp(ours - top)), ir.let(tirx.exp(theirs - top))
-            log_sums.store(head, top + tirx.log(ours + theirs))
-            with ir.vectors(heads.size) as (offset, lanes):
-                at = head * heads.size + offset
-                kept = out.load(at, lanes) * ir.splat(ours / (ours + theirs), lanes)
-                out.store(at, kept + other.load(at, lanes) * ir.splat(theirs / (ours + theirs), lanes))
 
-    ir.each_row(rows, body)
+def _merge_row(heads: Heads, results: Results, row: Expr, others: Results, other_row: Expr) -> None:
+    with ir.loop(heads.queries) as number:
+        head, other = ir.let(row * heads.queries + number), ir.let(other_row * heads.queries + number)
+        ours, theirs = ir.let(results.log_sums.load(head)), ir.let(others.log_sums.load(other))
+        top = ir.let(tirx.max(ours, theirs))
+        ours, theirs = ir.let(tirx.exp(ours - top)), ir.let(tirx.exp(theirs - top))
+        results.log_sums.store(head, top + tirx.log(ours + theirs))
+        with ir.vectors(heads.size) as (at, lanes):
+            kept = results.out.load(head * heads.size + at, lanes) * ir.splat(ours / (ours + theirs), lanes)
+            added = others.out.load(other * heads.size + at, lanes) * ir.splat(
+                theirs / (ours + theirs), lanes
+            )
+            results.out.store(head * heads.size + at, kept + added)
+
+
+def _attend_by_row(call: Call, results: Results, span_of: Callable[[Expr], Span]) -> None:
+    with ir.parallel(call.heads.queries // call.together * call.rows) as task:
+        head, turn = ir.let(task // call.rows * call.together), ir.let(task % call.rows)
+        # Early rows see fewer tokens, so each thread takes rows from both ends.
+        row = ir.let(tirx.Select(turn % 2 == 0, turn // 2, call.rows - 1 - turn // 2))
+        HeadGroup(call, span_of(row), row, head).attend(results, row)
+
+
+def _slices(span: Span) -> Expr:
+    return tirx.min(ir.count_of(span.end - span.start, _SLICE_TOKENS), ir.index(_MOST_SLICES))
+
+
+def _slice(span: Span, number: Expr) -> Span:
+    """Empty if the span has no more slices than `number`."""
+    first = ir.let(span.start // PAGE)
+    pages, count = ir.let(ir.count_of(span.end, PAGE) - first), ir.let(tirx.max(_slices(span), ir.index(1)))
+    start, end = ((first + pages * (number + n) // count) * PAGE for n in range(2))
+    return attrs.evolve(span, start=tirx.max(start, span.start), end=tirx.min(end, span.end))
 
 
 def _table(length: Expr | None = None) -> Array:
     return ir.tensor([ir.size("length") if length is None else length], "int32", is_view=True)
 
 
-def _results(heads: Heads, rows: Expr) -> tuple[Array, Array]:
-    return ir.tensor([rows, heads.queries, heads.size]), ir.tensor([rows, heads.queries])
+def _results(heads: Heads, rows: Expr) -> Results:
+    return Results(ir.tensor([rows, heads.queries, heads.size]), ir.tensor([rows, heads.queries]))
 
 
-def _cached_parts() -> Callable[[Expr, Expr], Part]:
-    """Takes the page table and the positions as the next arguments. Gives a sequence's part, for a row."""
+def _window(flags: int) -> Expr:
+    """Takes the last arguments. The window comes as the scale (see `Kernels.slides`), and zero is none."""
+    *_, scale = (ir.scalar(dtype) for dtype in ["int64"] * flags + ["float32"] * 3)
+    return ir.index(scale)
+
+
+def _oldest(place: Expr, window: Expr) -> Expr:
+    """The first token that the one at `place` sees."""
+    return tirx.Select(window > 0, tirx.max(place + 1 - window, ir.index(0)), ir.index(0))
+
+
+def _cached_spans() -> Callable[[Expr, Expr, Expr], Span]:
+    """Takes the page table and the positions as the next arguments."""
     starts, numbers, last_lengths, part_positions, row_positions = (_table() for _ in range(5))
 
-    def part(sequence: Expr, row: Expr) -> Part:
+    def span(sequence: Expr, row: Expr, window: Expr) -> Span:
         first = ir.let(ir.index(starts.load(sequence)))
         full_pages = ir.index(starts.load(sequence + 1)) - first - 1
-        return Part(
-            length=tirx.max(full_pages * PAGE + ir.index(last_lengths.load(sequence)), ir.index(0)),
-            place=ir.index(row_positions.load(row) - part_positions.load(sequence)),
-            page=lambda number: ir.index(numbers.load(first + number)),
+        end = ir.let(tirx.max(full_pages * PAGE + ir.index(last_lengths.load(sequence)), ir.index(0)))
+        start = _oldest(ir.index(row_positions.load(row) - part_positions.load(sequence)), window)
+        return Span(
+            start=ir.let(tirx.min(start, end)), end=end, page=lambda n: ir.index(numbers.load(first + n))
         )
 
-    return part
-
-
-def _finish_arguments(
-    heads: Heads, tuning: Tuning, rows: Expr, queries: Array, pages: Array, flags: int
-) -> Call:
-    out, log_sums = _results(heads, rows)
-    *_, scale = (ir.scalar(dtype) for dtype in ["int64"] * flags + ["float32"] * 3)
-    return Call(
-        heads=heads,
-        tuning=tuning,
-        rows=rows,
-        queries=queries,
-        pages=pages,
-        out=out,
-        log_sums=log_sums,
-        window=ir.index(scale),  # See `Kernels.slides`.
-    )
+    return span
 
 
 def _sequence_of(row: Expr, starts: Array) -> Expr:

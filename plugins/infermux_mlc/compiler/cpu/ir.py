@@ -45,11 +45,11 @@ class Array:
     def store(self, at: Expr, value: Expr) -> None:
         tir.buffer_store(self._buffer, value, [*self._leading, _span(at, lanes_of(value))])
 
-    def prefetch(self, at: Expr, bytes_ahead: int) -> None:
+    def prefetch(self, at: Expr, bytes_ahead: int = 0, *, cache_level: int = 1) -> None:
         address = tir.handle_add_byte_offset(tir.address_of(self.load(at)), bytes_ahead)
-        for_reading, keep_close, is_data = (tirx.const(flag, "int32") for flag in (0, 3, 1))
+        for_reading, locality, is_data = (tirx.const(flag, "int32") for flag in (0, 4 - cache_level, 1))
         tir.evaluate(
-            tir.call_llvm_intrin("void", "llvm.prefetch.p0", address, for_reading, keep_close, is_data)
+            tir.call_llvm_intrin("void", "llvm.prefetch.p0", address, for_reading, locality, is_data)
         )
 
 
@@ -80,7 +80,12 @@ def tensor(shape: Sequence[Expr], dtype: str = "float32", *, is_view: bool = Fal
     offset = size("offset") if is_view else index(0)
     shape = [index(extent) for extent in shape]
     handle = tir.arg("tensor", tir.handle())
-    return Array(tir.match_buffer(handle, shape, dtype, elem_offset=offset, layout=None), len(shape))
+    align = (
+        4 if dtype == "int32" else -1
+    )  # Token ids and positions are NumPy's memory, unaligned and uncopied.
+    return Array(
+        tir.match_buffer(handle, shape, dtype, elem_offset=offset, align=align, layout=None), len(shape)
+    )
 
 
 def scalar(dtype: str) -> Expr:

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable
+from typing import NamedTuple
 
 import attrs
 from tvm import tirx
@@ -26,47 +27,45 @@ class Call:
     rows: Expr
     queries: Array
     pages: Array
-    out: Array
-    log_sums: Array
-    #: A row sees this many tokens, or all if it is zero.
-    window: Expr
+
+    @property
+    def together(self) -> int:
+        group = self.heads.queries // self.heads.keys
+        return max(n for n in range(1, _MOST_HEADS_TOGETHER + 1) if group % n == 0)
 
 
 @attrs.frozen(kw_only=True)
-class Part:
-    """The tokens of one sequence that a call covers, for one row."""
+class Span:
+    """The tokens from `start` to `end` of a list of pages."""
 
-    length: Expr
-    #: The row's own place, counted from the first of them.
-    place: Expr
+    start: Expr
+    end: Expr
     #: The page that holds each `PAGE` of them.
     page: Callable[[Expr], Expr]
 
 
-def attend(call: Call, part_of: Callable[[Expr], Part]) -> None:
-    group = call.heads.queries // call.heads.keys
-    together = max(n for n in range(1, _MOST_HEADS_TOGETHER + 1) if group % n == 0)
-    with ir.parallel(call.heads.queries // together * call.rows) as task:
-        head, turn = ir.let(tirx.truncdiv(task, call.rows) * together), ir.let(tirx.truncmod(task, call.rows))
-        # Early rows see fewer tokens, so each thread takes rows from both ends.
-        row = ir.let(tirx.Select(turn % 2 == 0, turn // 2, call.rows - 1 - turn // 2))
-        _Heads(call, part_of(row), row * call.heads.queries + head, head // group, together).run()
+class Results(NamedTuple):
+    """For each row and head: the mean of the values, and the logarithm of the softmax's denominator."""
+
+    out: Array
+    log_sums: Array
 
 
-class _Heads:
-    """Query heads of one row that share a key head."""
+class HeadGroup:
+    """Query heads of one row that share their loads."""
 
-    def __init__(self, call: Call, part: Part, first: Expr, key_head: Expr, count: int) -> None:
-        self._call, self._part, self._count, self._size = call, part, count, call.heads.size
-        self._first, self._key_head, self._end = ir.let(first), ir.let(key_head), ir.let(part.length)
-        oldest = tirx.Select(call.window > 0, part.place + 1 - call.window, ir.index(0))
-        self._start = ir.let(tirx.min(tirx.max(oldest, ir.index(0)), self._end))
+    def __init__(self, call: Call, span: Span, row: Expr, head: Expr) -> None:
+        heads, count = call.heads, call.together
+        self._call, self._span, self._count, self._size = call, span, count, heads.size
+        self._head, self._first = head, ir.let(row * heads.queries + head)
+        self._key_head = ir.let(head // (heads.queries // heads.keys))
+        self._start, self._end = ir.let(span.start), ir.let(span.end)
         self._end_page = ir.let(ir.count_of(self._end, PAGE))
         self._tops, self._sums, self._fades = ir.local(count), ir.local(count), ir.local(count)
         self._shares, self._outputs = ir.local(count * _STRETCH * PAGE), ir.local(count * self._size)
 
-    def run(self) -> None:
-        call, size = self._call, self._size
+    def attend(self, results: Results, row: Expr) -> None:
+        size, target = self._size, ir.let(row * self._call.heads.queries + self._head)
         with ir.loop(self._count) as each:
             self._tops.store(each, ir.splat(_NEVER, 1))
             self._sums.store(each, ir.splat(0.0, 1))
@@ -83,20 +82,20 @@ class _Heads:
             self._add_values(first, pages)
         with ir.loop(self._count) as each:
             total = ir.let(tirx.max(self._sums.load(each), 1e-30))  # Zero with no tokens.
-            call.log_sums.store(self._first + each, self._tops.load(each) + tirx.log(total))
+            results.log_sums.store(target + each, self._tops.load(each) + tirx.log(total))
             with ir.vectors(size) as (at, lanes):
                 mean = self._outputs.load(each * size + at, lanes) * ir.splat(1.0 / total, lanes)
-                call.out.store((self._first + each) * size + at, mean)
+                results.out.store((target + each) * size + at, mean)
 
     def _seen(self, number: Expr) -> tuple[Expr, Expr]:
-        """Where the tokens that the row sees start and end, in the part's page `number`."""
+        """Where the tokens that the row sees start and end, in the span's page `number`."""
         start, end = self._start - number * PAGE, self._end - number * PAGE
         return ir.let(tirx.max(start, ir.index(0))), ir.let(tirx.min(end, ir.index(PAGE)))
 
     def _score(self, number: Expr, slot: Expr) -> None:
         call, size, chains = self._call, self._size, 2 if self._size % 2 == 0 else 1
         sums = [[Register(ir.splat(0.0, PAGE)) for _ in range(chains)] for _ in range(self._count)]
-        page, later = (ir.let(self._part.page(tirx.min(number + n, self._end_page - 1))) for n in range(2))
+        page, later = (ir.let(self._span.page(tirx.min(number + n, self._end_page - 1))) for n in range(2))
         keys, next_keys = (ir.let(keys_at(call.heads, each, self._key_head)) for each in (page, later))
         values = ir.let(values_at(call.heads, page, self._key_head))
         with ir.loop(size // chains) as step:
@@ -104,7 +103,7 @@ class _Heads:
                 at = step * chains + chain
                 column = ir.let(call.pages.load(keys + at * PAGE, PAGE))
                 for wanted_soon in (next_keys, values):  # In decoding they come from main memory.
-                    call.pages.prefetch(wanted_soon + at * PAGE, 0)
+                    call.pages.prefetch(wanted_soon + at * PAGE, cache_level=2)
                 for each, parts in enumerate(sums):
                     query = call.queries.load((self._first + each) * size + at)
                     parts[chain].add(column * ir.splat(query, PAGE))
@@ -140,7 +139,7 @@ class _Heads:
                 for each in range(self._count)
             ]
             with ir.loop(pages) as slot:
-                page = ir.let(values_at(call.heads, self._part.page(first + slot), self._key_head))
+                page = ir.let(values_at(call.heads, self._span.page(first + slot), self._key_head))
                 start, end = self._seen(first + slot)
                 with ir.loop(end - start) as step:
                     values = ir.let(call.pages.load(page + (start + step) * size + at, lanes))
