@@ -99,8 +99,8 @@ class MLCDecoder(Decoder[PagedCache]):
         count, width = embedded.shape
         x = self._reshape(embedded, Shape([count, 1, width] if name == "batch_decode" else [1, count, width]))
         logits = self._functions[name](x, *positions, self._pool.state, parameters)[0]
-        on_host: Floats = np.from_dlpack(logits) if self._on_cpu else logits.numpy()
-        return on_host.reshape(-1, on_host.shape[-1])
+        on_host = np.from_dlpack(logits) if self._on_cpu else logits.numpy()
+        return np.asarray(on_host, np.float32).reshape(-1, on_host.shape[-1])
 
     def _integers(self, values: Sequence[int]) -> Any:
         array = np.array(values, np.int32)
