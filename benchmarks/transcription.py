@@ -6,7 +6,6 @@ The peer's model comes from optimum-intel:
         --task automatic-speech-recognition-with-past EXPORT
 """
 
-import argparse
 import time
 from collections.abc import Callable
 from functools import partial
@@ -15,7 +14,7 @@ from typing import Any
 
 import numpy as np
 import soundfile
-from harness import Trial, interleave, median, print_table, processor, speed_ratio
+from harness import Trial, common_flags, interleave, median, print_heading, print_table, speed_ratio
 
 import infermux
 
@@ -50,12 +49,9 @@ def _trial(recordings: list[Any], transcribe: Callable[[Any], str]) -> Trial:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = common_flags(__doc__, rounds=7)
+    parser.set_defaults(model="openai/whisper-base", backends=["onnxruntime", "openvino"])
     parser.add_argument("export", type=Path, help="the folder with the peer's export of the same model")
-    parser.add_argument("--model", default="openai/whisper-base")
-    parser.add_argument("--backends", nargs="+", default=["onnxruntime", "openvino"])
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--recordings", type=int, default=5, help="how many of the five to use")
     parser.add_argument("--joined", action="store_true", help="one long recording: all of them, twice")
     parser.add_argument("--word-timestamps", action="store_true")
@@ -73,8 +69,7 @@ def main() -> None:
         contenders[f"infermux `{backend}`"] = partial(on_infermux, *work, **settings)
     results = interleave(contenders, arguments.rounds)
     peer, audio = results["openvino-genai"], sum(map(len, recordings)) / 16_000
-    print(f"{arguments.model}, {audio:.1f} s of speech, {processor()}, {threads} threads, ", end="")
-    print(f"median of {arguments.rounds} rounds (quartiles)\n")
+    print_heading(arguments)
     rows = [
         [
             name,

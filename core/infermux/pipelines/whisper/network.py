@@ -14,7 +14,7 @@ from infermux.pipelines.whisper.metrics import Stopwatch
 
 ENCODER_FILE, DECODER_FILE = "encoder.onnx", "decoder.onnx"
 # Raise this whenever `graphs` would build others.
-_GRAPH_VERSION = "2"
+_GRAPH_VERSION = "3"
 # Finite, because some kernels turn the exponential of minus infinity into NaN.
 _MASKED = -1e9
 
@@ -50,8 +50,8 @@ class Listener:
             config.max_target_positions,
         )
         self._keys = np.zeros((layers, heads, capacity, config.head_size), np.float32)
-        self._values = np.zeros((layers, heads, config.head_size, capacity), np.float32)
-        self._mask = np.zeros((capacity, 1), np.float32)
+        self._values = np.zeros_like(self._keys)
+        self._mask = np.zeros(capacity, np.float32)
         self._caches = {"mask": self._mask}
         for layer in range(layers):
             self._caches |= {
@@ -73,7 +73,7 @@ class Listener:
         step = {"token": np.array([[token]], np.int32), "position": np.array([[position]], np.int32)}
         with self._watch.timing("runtime"):
             outputs = self._decoder.run(step | self._caches | self._audio)
-        self._keys[:, :, position], self._values[..., position] = outputs["keys"], outputs["values"]
+        self._keys[:, :, position], self._values[:, :, position] = outputs["keys"], outputs["values"]
         self._mask[position] = 0
         self._queries.append(outputs["queries"])
         logits: Floats = outputs["logits"][0]
