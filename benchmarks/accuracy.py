@@ -13,6 +13,8 @@ from contenders import load, open_llama_cpp, prompt_ids
 from exports import gguf_export
 from harness import BACKENDS, MODEL, print_table, processor
 
+from infermux.cli.measuring.accuracy import mean_divergence
+
 _TOKENS = 384
 
 
@@ -28,9 +30,8 @@ def llama_cpp_logprobs(ids: list[int], file: Path, threads: int) -> np.ndarray:
 
 
 def closeness(exact: np.ndarray, actual: np.ndarray) -> list[str]:
-    divergence = max(0, (np.exp(exact) * (exact - actual)).sum(axis=-1).mean())
     agreement = (actual.argmax(axis=-1) == exact.argmax(axis=-1)).mean()
-    return [f"{divergence:.4f}", f"{agreement:.0%}"]
+    return [f"{mean_divergence(exact, actual):.4f}", f"{agreement:.0%}"]
 
 
 def convert(model: str, backend: str, weights: str, cache: str) -> Path:

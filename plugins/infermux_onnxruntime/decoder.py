@@ -11,8 +11,8 @@ from infermux.plugin import Adapter, CacheSpec, Decoder, DecoderInfo, Feature, F
 from infermux_onnxruntime.cache import ConcatenatingCache, OnnxCache, capacity_for
 from infermux_onnxruntime.device_cache import ConcatenatingDeviceCache, InPlaceDeviceCache
 from infermux_onnxruntime.feeds import Array, adapter_feeds, step_feeds
-from infermux_onnxruntime.huge_pages import HugePages
 from infermux_onnxruntime.in_place_cache import InPlaceCache
+from infermux_onnxruntime.pages import HugePages
 from infermux_onnxruntime.provider import Provider
 from infermux_onnxruntime.runtime import ort
 from infermux_onnxruntime.survey import Survey

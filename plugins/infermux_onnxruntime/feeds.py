@@ -75,7 +75,7 @@ STEP_INPUTS: dict[str, Callable[[Steps], ArrayLike]] = {
     "attention_mask": _attention_mask,
     "position_ids": lambda steps: [step.cache.length + np.arange(len(step.tokens)) for step in steps],
     "use_cache_branch": lambda steps: [steps[0].cache.length > 0],
-    # Ours. In place of the mask, these keep their shapes, so the runtime reuses one plan of its memory.
+    # Ours. In place of the mask, these keep their shapes, so they stay bound from step to step.
     "last_positions": lambda steps: [length - 1 for length in _lengths(steps)],
     "longest_length": lambda steps: max(_lengths(steps)),
     "logit_rows": _logit_rows,

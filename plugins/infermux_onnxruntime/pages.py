@@ -1,15 +1,12 @@
-"""Moves the weights into huge pages on Linux.
-
-Decoding reads every weight for each token, and with small pages much of that time goes to translating
-addresses, above all in a virtual machine. The runtime repacks its weights into memory from `malloc` and
-does not say where, so this takes the memory that opening the model added. No content changes.
-"""
+"""Tells Linux how to hold the weights, which the runtime has no options for. No content changes."""
 
 import ctypes
 import mmap
 import re
 import sys
 from pathlib import Path
+
+import psutil
 
 _HUGE_BYTES = 2 << 20
 _MADV_COLLAPSE = 25  # From Linux 6.1.
@@ -30,7 +27,23 @@ def mapped_chunks() -> set[int]:
     return chunks
 
 
+def unmap_pages_of(file: Path) -> None:
+    """Repacking a tied head reads all of its file's table, of which later steps need only a few rows."""
+    if sys.platform == "linux":
+        for mapping in psutil.Process().memory_maps(grouped=False):
+            if mapping.path == str(file.resolve()) and not (mapping.anonymous or mapping.swap):  # Unwritten.
+                start = ctypes.c_void_p(int(mapping.addr.split("-")[0], 16))
+                ctypes.CDLL(None).madvise(start, ctypes.c_size_t(mapping.size), mmap.MADV_DONTNEED)
+
+
 class HugePages:
+    """Decoding reads every weight for each token, and with small pages much of that time goes to
+    translating addresses, above all in a virtual machine.
+
+    The runtime repacks its weights into memory from `malloc` and does not say where, so `chunks` are those
+    that opening the model added.
+    """
+
     def __init__(self, chunks: set[int]) -> None:
         self._waiting = sorted(chunks)
         self._per_step = -(-len(chunks) // _STEPS)
