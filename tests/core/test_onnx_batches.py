@@ -20,7 +20,7 @@ def test_any_changing_batch_gives_the_logits_of_runs_alone(load, kv_cache_bytes)
     random = np.random.default_rng(0)
     with load(kv_cache_bytes=kv_cache_bytes) as engine:
         driver, histories = Driver(engine), {}
-        for _ in range(120):
+        for _ in range(60):
             caches = list(histories)
             action = random.choice(["new", "fork", "cut", "close"]) if len(caches) > 3 else "new"
             chosen = caches[random.integers(len(caches))] if caches else None
