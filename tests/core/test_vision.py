@@ -36,6 +36,16 @@ def test_a_pictures_text(model, size, edge, expected):
         assert len(session.predict(max_new_tokens=2).token_ids) == 2
 
 
+def test_without_graphs_text_works_and_a_picture_is_refused(model, monkeypatch):
+    monkeypatch.setattr("infermux_reference.backend.ReferenceBackend.runs_graphs", lambda *_: False)
+    with infermux.load(model, backend="reference") as engine:
+        session = engine.create_session()
+        with pytest.raises(infermux.UnsupportedFeatureError, match="onnxruntime or openvino"):
+            session.add_message("user", [noise_picture(0)])
+        session.add_message("user", "Hello")
+        assert session.predict(max_new_tokens=2).text
+
+
 def test_a_text_model_refuses_the_setting(checkpoint):
     with pytest.raises(infermux.UnsupportedFeatureError, match="image_longest_edge"):
         infermux.load(checkpoint, backend="reference", image_longest_edge=16)

@@ -27,7 +27,7 @@ _CONVERTER_VERSION = "1"
 
 def open_vision(request: LoadRequest) -> Vision | None:
     """The model's vision on the request's backend and device, or `None` if it does not see."""
-    if _is_smolvlm_checkpoint(request.model) or request.model.find(f"{SHIPPED_FOLDER}/{_FILE}"):
+    if _is_smolvlm_checkpoint(request.model) or (_shipped(request.model) / _FILE).is_file():
         return _SmolVLMVision(request)
     return None
 
@@ -69,7 +69,7 @@ class _SmolVLMVision:
             f"{request.backend} ({request.device.name}) cannot run a vision encoder. {GRAPH_REMEDY}"
         )
         if request.graph_loader is not None:
-            folder = convert_vision(request) or model.path.with_name(SHIPPED_FOLDER)
+            folder = convert_vision(request) or _shipped(model)
             try:
                 self._graph = request.load_graph(folder / _FILE)
             except UnsupportedFeatureError as error:
@@ -103,6 +103,10 @@ class _SmolVLMVision:
 def _is_smolvlm_checkpoint(model: ModelFiles) -> bool:
     config = model.read_json("config.json") if model.format == CHECKPOINT else {}
     return config.get("model_type") in _MODEL_TYPES and "vision_config" in config
+
+
+def _shipped(model: ModelFiles) -> Path:
+    return model.path.with_name(SHIPPED_FOLDER)
 
 
 def _read_tiling(model: ModelFiles, tile: int) -> Tiling:
