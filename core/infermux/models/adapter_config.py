@@ -55,7 +55,7 @@ class AdapterConfig:
             if value and key not in _HANDLED | _HARMLESS and value not in _ALLOWED.get(key, ()):
                 raise UnsupportedFeatureError(
                     f"{key} = {value!r} in {path} is not supported. Merge the adapter into its model with "
-                    "peft's merge_and_unload(), and load the result."
+                    "peft's merge_and_unload(), and load the result. If the key changes nothing, delete it."
                 )
         self.base_model = config.get("base_model_name_or_path") or "an unnamed model"
 
