@@ -72,4 +72,4 @@ def _stacked(matrices: Sequence[Floats], axis: int, port: ov.ConstOutput) -> Flo
             [size.get_length() if size.is_static else 1 for size in port.partial_shape], np.float32
         )
     stack = np.expand_dims(matrices[0], axis) if len(matrices) == 1 else np.stack(matrices, axis)
-    return np.require(stack, np.float32, "CW")
+    return np.require(stack, np.float32, ["C", "W"])

@@ -1,7 +1,11 @@
 """The memory of the paged cache: tensors whose first axis counts blocks."""
 
+import mmap
 from collections.abc import Sequence
+from math import prod
 from typing import Any, Protocol
+
+import numpy as np
 
 from infermux.plugin import Device
 from infermux_openvino.devices import find_devices
@@ -9,6 +13,9 @@ from infermux_openvino.runtime import ov, shared_core
 
 
 class BlockMemory(Protocol):
+    #: How many tokens a pool makes room for at first.
+    first_tokens: int
+
     def allocate(self, element_type: ov.Type, shape: Sequence[int]) -> Any: ...
 
     def copy(self, source: Any, start: int, target: Any, target_start: int, count: int) -> None:
@@ -22,10 +29,13 @@ def block_memory(device: Device) -> BlockMemory:
 
 
 class HostMemory:
+    """Zero pages that take no memory until they are written, so a pool starts large and is seldom copied."""
+
+    first_tokens = 16384
+
     def allocate(self, element_type: ov.Type, shape: Sequence[int]) -> ov.Tensor:
-        tensor = ov.Tensor(element_type, shape)
-        tensor.data[:] = 0
-        return tensor
+        pages = mmap.mmap(-1, prod(shape) * element_type.size)
+        return ov.Tensor(np.frombuffer(pages, np.uint8), ov.Shape(shape), element_type)
 
     def copy(self, source: ov.Tensor, start: int, target: ov.Tensor, target_start: int, count: int) -> None:
         target.data[target_start : target_start + count] = source.data[start : start + count]
@@ -33,6 +43,8 @@ class HostMemory:
 
 class RemoteMemory:
     """A GPU's. Host tensors would be copied to it at every step."""
+
+    first_tokens = 256
 
     def __init__(self, context: ov.RemoteContext) -> None:
         self._context = context

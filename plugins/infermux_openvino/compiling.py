@@ -22,7 +22,7 @@ def compile_model(
     more_properties: Mapping[str, Any] | None = None,
 ) -> ov.CompiledModel:
     device = find_devices()[request.device]
-    properties = {**precision_properties(request, weights), **(more_properties or {})}
+    properties = {**precision_properties(request, model, weights), **(more_properties or {})}
     if request.device.kind == "cpu":
         compiled = core.compile_model(model, device, properties | _cpu_threads(request.threads))
     else:

@@ -70,7 +70,7 @@ def _paged_decoder(model: ov.Model, weights: str, request: LoadRequest) -> Paged
     page_model(model)
     add_rows_input(model)
     compiled = compile_model(shared_core(), model, weights, request)
-    decoder = PagedDecoder(compiled, weights, block_memory(request.device))
+    decoder = PagedDecoder(compiled, weights, block_memory(request.device), request.kv_cache_bytes)
     # Some devices and head sizes have no paged kernel, which shows only when it first runs.
     cache = decoder.new_cache(CacheSpec(max_tokens=1))
     decoder.forward([Step(cache=cache, tokens=[0], logit_rows=1)])

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from infermux.plugin import Floats, Step
 from infermux_openvino.adapters import AdapterStack
-from infermux_openvino.inputs import ROWS, input_features, own_feeds
+from infermux_openvino.inputs import ROWS, input_features, optional_feeds, wanted_rows
 from infermux_openvino.runtime import ov
 
 
@@ -33,18 +33,21 @@ class Runner:
         self._buffers: dict[str, NDArray[Any]] = {}
 
     def run(self, steps: Sequence[Step[Any]], feeds: Mapping[str, ArrayLike]) -> Floats:
-        """The wanted rows of all the steps, and maybe one more. Feeds that the model lacks are left out."""
+        """The logits of the steps' `wanted_rows`. Feeds that the model lacks are left out."""
         ports = self._ports
-        own = own_feeds(steps, ports.inputs) | self._adapters.feeds(steps)
-        rows = own[ROWS] = own[ROWS] or [0]
-        for name, values in {**feeds, **own}.items():
+        rows = wanted_rows(steps)
+        optional = optional_feeds(steps, ports.inputs) | self._adapters.feeds(steps)
+        for name, values in {**feeds, **optional, ROWS: rows}.items():
             if name in ports.inputs:
                 self._feed(name, np.asarray(values))
         # `infer` would copy every output, and run on this thread, outside OpenVINO's own arena.
         self.request.start_async()
         self.request.wait()
         logits: Floats = self.request.get_tensor(ports.logits).data.reshape(-1, ports.vocab_size)
-        return logits if ROWS in ports.inputs else logits[-len(rows) :] if len(steps) == 1 else logits[rows]
+        if ROWS in ports.inputs:
+            return logits
+        # Counted from the end, since an NPU gives only the last row.
+        return logits[np.array(rows) - sum(len(step.tokens) for step in steps)]
 
     def _feed(self, name: str, values: NDArray[Any]) -> None:
         buffer = self._buffers.get(name)

@@ -31,7 +31,7 @@ def parameter(name: str, shape: list[int], dtype: type) -> ov.Node:
 
 
 def foreign_inputs(model: ov.Model) -> set[str]:
-    """The names that no one here feeds, unless the decoder does."""
+    """The names of the inputs other than these."""
     names = {port.get_any_name() for port in model.inputs} - {ROWS, LONG_CONTEXT, REPLACED, REPLACEMENTS}
     return {name for name in names if not name.startswith(LORA)}
 
@@ -41,16 +41,20 @@ def input_features(names: Collection[str]) -> set[Feature]:
     return features | {Feature.LORA for name in names if name.startswith(LORA)}
 
 
-def own_feeds(steps: Sequence[Step[Any]], inputs: dict[str, ov.ConstOutput]) -> dict[str, ArrayLike]:
-    """The values for `steps`, laid end to end. Each of their caches has its `spec`."""
-    begins = list(accumulate((len(step.tokens) for step in steps), initial=0))
-    rows = [
-        row for step, end in zip(steps, begins[1:], strict=True) for row in range(end - step.logit_rows, end)
-    ]
-    feeds: dict[str, ArrayLike] = {ROWS: rows}
+def wanted_rows(steps: Sequence[Step[Any]]) -> list[int]:
+    """Of `steps` laid end to end. A graph cannot give no rows, so it is then the last."""
+    ends = list(accumulate(len(step.tokens) for step in steps))
+    rows = [row for step, end in zip(steps, ends, strict=True) for row in range(end - step.logit_rows, end)]
+    return rows or [ends[-1] - 1]
+
+
+def optional_feeds(steps: Sequence[Step[Any]], inputs: dict[str, ov.ConstOutput]) -> dict[str, ArrayLike]:
+    """For those of the `inputs` that only some models have. Each step's cache has its `spec`."""
+    feeds: dict[str, ArrayLike] = {}
     if LONG_CONTEXT in inputs:
         feeds[LONG_CONTEXT] = [step.cache.spec.long_context for step in steps for _ in step.tokens]
     if REPLACED in inputs:
+        begins = accumulate((len(step.tokens) for step in steps), initial=0)
         given = [(at, step.embeddings) for step, at in zip(steps, begins, strict=False) if step.embeddings]
         nothing = np.empty((0, inputs[REPLACEMENTS].get_partial_shape()[1].get_length()), np.float32)
         feeds[REPLACED] = [begin + index for begin, embeddings in given for index in embeddings.positions]

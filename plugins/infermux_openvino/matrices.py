@@ -23,6 +23,7 @@ class MatrixStore:
     def __init__(self, weights: str, *, for_npu: bool) -> None:
         self._weights = weights
         self._for_npu = for_npu
+        self.spreads = weights.startswith("int") and not for_npu
         self._made: dict[str, tuple[ov.Node, bool]] = {}
 
     def get(self, matrix: Matrix, *, few_rows: bool) -> tuple[ov.Node, bool]:
@@ -34,7 +35,7 @@ class MatrixStore:
     def _make(self, matrix: Matrix, few_rows: bool) -> tuple[ov.Node, bool]:
         if self._for_npu:
             return _npu_matrix_node(matrix, self._weights), False
-        if not self._weights.startswith("int"):
+        if not self.spreads:
             return _float_node(matrix.load(), self._weights), False
         group_size = math.gcd(matrix.shape[1], _GROUP_SIZE)
         if self._weights == "int4" and not matrix.sensitive and group_size >= _SMALLEST_GROUP:

@@ -13,7 +13,7 @@ from infermux_openvino.matrices import MatrixStore
 from infermux_openvino.paged import note_windows
 from infermux_openvino.rows import flatten, pick_rows
 from infermux_openvino.runtime import ops, ov
-from infermux_openvino.spreading import spread
+from infermux_openvino.spreading import IS_SPREAD, spread
 
 _ACTIVATIONS = {"silu": ops.swish, "gelu_tanh": lambda x: ops.gelu(x, "tanh")}
 
@@ -25,6 +25,8 @@ def build_model(architecture: Architecture, store: MatrixStore) -> ov.Model:
     layers = operations.layers
     model = ov.Model([ops.result(logits)], layers.sinks, operations.parameters + layers.parameters, "decoder")
     note_windows(model, layers.windows)
+    if store.spreads:
+        model.set_rt_info(True, IS_SPREAD)
     return model
 
 

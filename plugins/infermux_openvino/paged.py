@@ -44,11 +44,13 @@ def page_model(model: ov.Model) -> None:
 
 
 class PagedDecoder(Decoder[PagedCache]):
-    def __init__(self, compiled: ov.CompiledModel, weights: str, memory: BlockMemory) -> None:
+    def __init__(
+        self, compiled: ov.CompiledModel, weights: str, memory: BlockMemory, most_bytes: int
+    ) -> None:
         ports = Ports(compiled)
         self._runner = Runner(ports)
         cache_ports = {name: port for name, port in ports.inputs.items() if name.startswith(_CACHE_INPUTS)}
-        self._pool = BlockPool(self._runner.request, cache_ports, memory)
+        self._pool = BlockPool(self._runner.request, cache_ports, memory, most_bytes)
         self.info = DecoderInfo(
             vocab_size=ports.vocab_size,
             weights=weights,

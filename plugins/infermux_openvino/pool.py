@@ -10,12 +10,14 @@ from infermux.plugin import Cache, CacheSpec
 from infermux_openvino.blocks import BlockMemory
 from infermux_openvino.runtime import ov
 
-_FIRST_BLOCKS = 16
-
 
 class BlockPool:
     def __init__(
-        self, request: ov.InferRequest, ports: Mapping[str, ov.ConstOutput], memory: BlockMemory
+        self,
+        request: ov.InferRequest,
+        ports: Mapping[str, ov.ConstOutput],
+        memory: BlockMemory,
+        most_bytes: int,
     ) -> None:
         self._request = request
         self._memory = memory
@@ -31,6 +33,7 @@ class BlockPool:
         self._block_size: int = self._shapes["value_cache.0"][1]
         block_bytes = sum(prod(shape) * self._types[name].size for name, shape in self._shapes.items())
         self.bytes_per_token = block_bytes // self._block_size
+        self._first_blocks = self.blocks_for(min(memory.first_tokens, most_bytes // self.bytes_per_token))
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self._block_size)
@@ -62,7 +65,7 @@ class BlockPool:
 
     def _allocate(self, count: int) -> list[int]:
         if count > len(self._free):
-            self._grow(max(count - len(self._free), len(self._users) // 2, _FIRST_BLOCKS))
+            self._grow(max(count - len(self._free), len(self._users) // 2, self._first_blocks))
         blocks = [self._free.pop() for _ in range(count)]
         self.share(blocks)
         return blocks

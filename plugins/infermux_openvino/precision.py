@@ -4,9 +4,10 @@ from collections import Counter
 from math import prod
 from typing import Any
 
-from infermux.plugin import LoadRequest, UnsupportedFeatureError, require_activations
+from infermux.plugin import Device, LoadRequest, UnsupportedFeatureError, require_activations
 from infermux_openvino.devices import find_devices
 from infermux_openvino.runtime import ov, shared_core
+from infermux_openvino.spreading import IS_SPREAD
 
 _TYPE_NAMES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16", "i8": "int8", "u8": "int8"}
 _TYPE_NAMES |= {"i4": "int4", "u4": "int4", "nf4": "int4"}
@@ -34,16 +35,15 @@ def require_precision(request: LoadRequest, weights: str) -> None:
             )
         require_activations(request, weights, ("float16",))
         return
-    capabilities = shared_core().get_property(find_devices()[request.device], "OPTIMIZATION_CAPABILITIES")
     available = ["float32"]
-    if weights != "float32" and "FP16" in capabilities:
+    if weights != "float32" and _has_float16(request.device):
         available.append("float16")
     if weights.startswith("int") and request.device.kind == "cpu":  # A GPU decides for each matrix itself.
         available.append("int8")
     require_activations(request, weights, tuple(available))
 
 
-def precision_properties(request: LoadRequest, weights: str) -> dict[str, Any]:
+def precision_properties(request: LoadRequest, model: ov.Model, weights: str) -> dict[str, Any]:
     if request.device.kind == "npu":  # It has no choice.
         return {}
     if weights == "float32":
@@ -51,11 +51,31 @@ def precision_properties(request: LoadRequest, weights: str) -> dict[str, Any]:
         return exact | {"EXECUTION_MODE_HINT": ov.properties.hint.ExecutionMode.ACCURACY}
     # The default cache of 8 bits loses accuracy, and is no faster.
     return {"KV_CACHE_PRECISION": ov.Type.f16} | {
-        "default": {},
+        "default": _default_arithmetic(request.device, model, weights),
         "float32": {_PRECISION: ov.Type.f32, _ACTIVATION_GROUP: 0},
         "float16": {_PRECISION: ov.Type.f16, _ACTIVATION_GROUP: 0},
         "int8": {_PRECISION: ov.Type.f32, _ACTIVATION_GROUP: 32},
     }[request.settings.activation_data_type]
+
+
+def _default_arithmetic(device: Device, model: ov.Model, weights: str) -> dict[str, Any]:
+    """OpenVINO's own choice, unless a known better one exists.
+
+    A CPU without float16 has no matrix unit either, so its bfloat16 only costs accuracy. That accuracy is
+    better spent on larger groups of activations, which prefill faster.
+    """
+    if (
+        weights == "int8"
+        and model.has_rt_info(IS_SPREAD)
+        and device.kind == "cpu"
+        and not _has_float16(device)
+    ):
+        return {_PRECISION: ov.Type.f32, _ACTIVATION_GROUP: 64}
+    return {}
+
+
+def _has_float16(device: Device) -> bool:
+    return "FP16" in shared_core().get_property(find_devices()[device], "OPTIMIZATION_CAPABILITIES")
 
 
 def require_applied(compiled: ov.CompiledModel, properties: dict[str, Any]) -> None:

@@ -12,6 +12,8 @@ import numpy as np
 from infermux.plugin import Floats
 from infermux_openvino.runtime import ops, ov
 
+#: Where a model's `rt_info` says that its outliers were spread.
+IS_SPREAD = ["infermux", "is_spread"]
 _BLOCK = 64
 _BAND_ROWS = 1024
 # Times the root mean square. Trained matrices pass it where they make or read massive activations.
@@ -25,7 +27,7 @@ def has_outliers(weights: Floats) -> bool:
 
 def spread_weights(weights: Floats) -> Floats:
     """In place, where `weights` can be written."""
-    weights, mixer = np.require(weights, requirements="CW"), _hadamard(weights.shape[1])
+    weights, mixer = np.require(weights, requirements=["C", "W"]), _hadamard(weights.shape[1])
     for start in range(0, len(weights), _BAND_ROWS):
         blocks = weights[start : start + _BAND_ROWS].reshape(-1, len(mixer))
         blocks[:] = blocks @ mixer

@@ -8,6 +8,7 @@ import pytest
 
 from infermux import ConfigError, ContextOverflowError, UnsupportedFeatureError
 from infermux_conformance.checkpoint import write_checkpoint
+from infermux_conformance.families import FAMILIES
 from infermux_conformance.probes import spying
 from infermux_openvino.runtime import ov
 
@@ -105,6 +106,15 @@ def test_the_compiled_model_is_kept(npu, divergence, ids, tmp_path):
 def test_settings_that_it_cannot_honour(npu, settings, message):
     with pytest.raises(UnsupportedFeatureError, match=message):
         npu(**settings)
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks", "message"),
+    [("llama3", [4], "supported_lora_ranks"), ("phi4", [], "LongRoPE"), ("smolvlm", [], "images")],
+)
+def test_inputs_that_the_pipeline_lacks_are_refused_by_name(npu, tmp_path, family, ranks, message):
+    with pytest.raises(UnsupportedFeatureError, match=message):
+        npu(model=write_checkpoint(tmp_path, **FAMILIES[family]), supported_lora_ranks=ranks)
 
 
 def test_a_width_that_would_crash_the_pipeline_is_refused(npu, tmp_path):

@@ -1,7 +1,7 @@
 """The backends and weight types to set side by side."""
 
 from collections.abc import Sequence
-from typing import Annotated, get_args
+from typing import Annotated, Any, get_args
 
 import attrs
 import typer
@@ -30,7 +30,7 @@ class Contender:
 
     def configured(self, config: Config) -> Config:
         """Without the prefix cache, which would find a repeated prompt."""
-        changes = attrs.asdict(self) | {"prefix_cache_bytes": 0}
+        changes: dict[str, Any] = attrs.asdict(self) | {"prefix_cache_bytes": 0}
         changed = config.with_settings(attrs.evolve(config.settings, **changes))
         layers = zip(changed.layers, config.layers, strict=True)
         return attrs.evolve(

@@ -4,7 +4,7 @@ import multiprocessing
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import attrs
 import psutil
@@ -75,7 +75,7 @@ def time_request(engine: Engine, workload: Workload) -> Timing:
     )
 
 
-def _with_engine(trial: Callable[[Engine, Workload], Any], config: Config, workload: Workload) -> Any:
+def _with_engine(trial: Callable[[Engine, Workload], T], config: Config, workload: Workload) -> T:
     with load_engine(config, Registry.installed()) as engine:
         return trial(engine, workload)
 
