@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 import attrs
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
 
 from infermux.contract.protocols import Floats, Tokenizer
 from infermux.text.detokenizer import Detokenizer
@@ -16,7 +17,8 @@ _OPENING, _CLOSING = "\"'“¡¿([{-", "\"'.。,，!！?？:：”)]}、"
 
 def token_ends(attention: Iterable[Floats], filter_width: int) -> list[int]:
     """The tick at which each token ends, from each head's `[tokens, ticks]`."""
-    return _warp(-np.mean([_sharpened(head, filter_width) for head in attention], axis=0, dtype=np.float64))
+    heads = np.stack([_sharpened(head, filter_width) for head in attention])
+    return _warp(-np.asarray(heads.mean(axis=0, dtype=np.float64)))
 
 
 def _sharpened(weights: Floats, width: int) -> Floats:
@@ -29,7 +31,7 @@ def _sharpened(weights: Floats, width: int) -> Floats:
     return np.sort(sliding_window_view(padded, 2 * half + 1, axis=1))[..., half]
 
 
-def _warp(cost: np.ndarray) -> list[int]:
+def _warp(cost: NDArray[np.float64]) -> list[int]:
     """The column at which the cheapest monotonic path from corner to corner enters each row."""
     # A path enters a row at some column and then runs along it, so a row is one running minimum.
     arrivals = np.full(cost.shape[1], np.inf)

@@ -15,6 +15,11 @@ class WhisperTextStreamer(TextStreamer):
     Timestamps never appear in the text, and all of a chunk's text is handed out before `on_chunk_end`.
     """
 
+    _window: tuple[float, float]
+    _prompted: bool
+    _in_chunk: bool
+    _trims: bool
+
     def __init__(
         self,
         tokenizer: Any,
