@@ -50,6 +50,7 @@ def on_infermux(prompt: list[int], **settings: Any) -> Trial:
 
 
 def on_onnxruntime_genai(prompt: list[int], folder: Path, threads: int) -> Trial:
+    import numpy as np
     import onnxruntime_genai as genai
 
     config = genai.Config(str(folder))
@@ -57,14 +58,14 @@ def on_onnxruntime_genai(prompt: list[int], folder: Path, threads: int) -> Trial
     config.overlay(json.dumps({"model": {"decoder": {"session_options": {"intra_op_num_threads": threads}}}}))
     model = genai.Model(config)
     genai.Tokenizer(model)  # Every other contender loads one too.
-    length = len(prompt) + NEW_TOKENS
+    ids, length = np.array(prompt, np.int32), len(prompt) + NEW_TOKENS
 
     def trial() -> dict[str, float]:
         started = time.perf_counter()
         parameters = genai.GeneratorParams(model)
         parameters.set_search_options(do_sample=False, min_length=length, max_length=length)
         generator = genai.Generator(model, parameters)
-        generator.append_tokens(prompt)
+        generator.append_tokens(ids)
         times = []
         for _ in itertools.takewhile(lambda _: not generator.is_done(), range(NEW_TOKENS)):
             generator.generate_next_token()

@@ -123,7 +123,7 @@ def _hadamard() -> Floats:
 
 def _rotate_blocks(weights: Floats) -> Floats:
     """In place, since this is a model's largest matrix."""
-    weights, rotation = np.require(weights, requirements="CW"), _hadamard()
+    weights, rotation = np.require(weights, requirements=["C", "W"]), _hadamard()
     for start in range(0, len(weights), _BAND_ROWS):
         blocks = weights[start : start + _BAND_ROWS].reshape(-1, _LARGE_BLOCK)
         blocks[...] = blocks @ rotation
