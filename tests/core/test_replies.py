@@ -116,6 +116,7 @@ def test_wrong_tools_are_named(engine):
         ({"tools": [CLOCK, CLOCK]}, "Two tools"),
         ({"tools": [{"type": "retrieval"}]}, "not a function"),
         ({"tools": [CLOCK | {"parameters": {"type": "obj"}}], "tool_choice": "clock"}, "tool 'clock'"),
+        ({"json_schema": {"type": "integer", "maximum": "é" * 300}}, "json_schema"),
         ({"regex": "a", "ignore_eos": True}, "ignore_eos"),
         ({"regex": "a" * (2**20 + 1)}, "limit"),
     ]

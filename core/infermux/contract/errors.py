@@ -82,7 +82,10 @@ def reraised_as(kind: type[InfermuxError], message: str) -> Iterator[None]:
         yield
     except InfermuxError:
         raise
-    except Exception as error:
+    except BaseException as error:
+        # Each Rust extension has its own class for a panic, and none is an `Exception`.
+        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+            raise
         raise kind(f"{message}: {describe(error)}") from error
 
 

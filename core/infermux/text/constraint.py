@@ -60,9 +60,7 @@ class GrammarCompiler:
         """Inside the unfinished `reply` if that fits, and the milliseconds that compiling took."""
         vocabulary = self._vocabulary or self._set_up()
         started = time.perf_counter()
-        compiled = self._matchers.pop(grammar, None) or llguidance.LLMatcher(vocabulary, grammar, log_level=0)
-        if compiled.is_error():
-            raise ConfigError(f"The reply's constraint cannot be enforced: {_first_line(compiled)}")
+        compiled = self._matchers.pop(grammar, None) or _compile(vocabulary, grammar)
         self._matchers[grammar] = compiled
         if len(self._matchers) > _GRAMMARS_KEPT:
             del self._matchers[next(iter(self._matchers))]
@@ -107,6 +105,15 @@ class _Vocabulary:
     @functools.cached_property
     def _single_bytes(self) -> dict[bytes, int]:
         return {spelling: token for token, spelling in enumerate(self.tokens) if len(spelling) == 1}
+
+
+def _compile(vocabulary: llguidance.LLTokenizer, grammar: str) -> llguidance.LLMatcher:
+    refusal = "The reply's constraint cannot be enforced"
+    with reraised_as(ConfigError, refusal):
+        matcher = llguidance.LLMatcher(vocabulary, grammar, log_level=0)
+    if matcher.is_error():
+        raise ConfigError(f"{refusal}: {_first_line(matcher)}")
+    return matcher
 
 
 def _first_line(matcher: llguidance.LLMatcher) -> str:

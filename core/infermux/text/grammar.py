@@ -104,10 +104,11 @@ def _json(schema: Mapping[str, Any]) -> _Part:
 
 
 def _checked(part: _Part, what: str) -> _Part:
-    text = json.dumps({"grammars": [part]}, allow_nan=False)
-    _require_size(text, what)
-    if fault := _fault_in(text):
-        raise ConfigError(f"{what} cannot be enforced: {fault:.500}")
+    with reraised_as(ConfigError, f"{what} is not valid"):
+        text = json.dumps({"grammars": [part]}, allow_nan=False)
+        _require_size(text, what)
+        if fault := _fault_in(text):
+            raise ConfigError(f"{what} cannot be enforced: {fault:.500}")
     return part
 
 
