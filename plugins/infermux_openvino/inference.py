@@ -47,7 +47,7 @@ class Runner:
         if ROWS in ports.inputs:
             return logits
         # Counted from the end, since an NPU gives only the last row.
-        return logits[np.array(rows) - sum(len(step.tokens) for step in steps)]
+        return logits.take(np.array(rows) - sum(len(step.tokens) for step in steps), axis=0)
 
     def _feed(self, name: str, values: NDArray[Any]) -> None:
         buffer = self._buffers.get(name)
