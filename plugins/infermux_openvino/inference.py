@@ -44,10 +44,9 @@ class Runner:
         self.request.start_async()
         self.request.wait()
         logits: Floats = self.request.get_tensor(ports.logits).data.reshape(-1, ports.vocab_size)
-        if ROWS in ports.inputs:
-            return logits
-        # Counted from the end, since an NPU gives only the last row.
-        return logits.take(np.array(rows) - sum(len(step.tokens) for step in steps), axis=0)
+        if ROWS not in ports.inputs:  # Counted from the end, since an NPU gives only the last row.
+            logits = logits[np.array(rows) - sum(len(step.tokens) for step in steps)]
+        return logits
 
     def _feed(self, name: str, values: NDArray[Any]) -> None:
         buffer = self._buffers.get(name)
