@@ -24,7 +24,7 @@ from infermux_mlc.folder import CONFIG_FILE, Folder
 from infermux_mlc.job import STAGE_DONE, STAGES, Job, Target
 from infermux_mlc.program import Heads, Program
 
-_LIBRARY = "model" + {"darwin": ".dylib", "win32": ".dll"}.get(sys.platform, ".so")
+LIBRARY_FILE = "model" + {"darwin": ".dylib", "win32": ".dll"}.get(sys.platform, ".so")
 # Raise this whenever `compiler` would build another library.
 _COMPILER_VERSION = "3"
 # What mlc-llm logs between its longer stages, and at the end.
@@ -70,7 +70,7 @@ def _with_our_compiler(request: LoadRequest, folder: Folder, program: Program, t
         job = output.with_name("job.json")
         description = attrs.asdict(Job(program=program, target=target, activations=activations))
         job.write_text(json.dumps(description), encoding="utf-8")
-        _compile(request, ["infermux_mlc.compiler", job, output], output, [STAGE_DONE], STAGES)
+        run_compiler(request, ["infermux_mlc.compiler", job, output], output, [STAGE_DONE], STAGES)
 
     key = {"compiler": _COMPILER_VERSION, "program": program.digest, "activations": activations}
     return _cached(request, folder, target, key, build)
@@ -103,9 +103,11 @@ def _with_mlc_llm(request: LoadRequest, folder: Folder, target: Target) -> Path:
         # A target rather than a device's name, so that it keeps to the limits that we found.
         options = ["--opt", "O2", "--device", json.dumps(target.device), "--output", str(output)]
         command = ["mlc_llm", "compile", str(folder.path / CONFIG_FILE), *options]
-        _compile(request, command, output, _MLC_LLM_STAGES, len(_MLC_LLM_STAGES))
+        run_compiler(request, command, output, _MLC_LLM_STAGES, len(_MLC_LLM_STAGES))
 
-    return _cached(request, folder, target, {"compiler": "mlc-llm", "config": _digest(folder.config)}, build)
+    return _cached(
+        request, folder, target, {"compiler": "mlc-llm", "config": digest_of(folder.config)}, build
+    )
 
 
 def _cached(
@@ -121,16 +123,19 @@ def _cached(
         "device": kind_of(request.device),
         "weights": folder.weights,
         "runtime": tvm.__version__,
-        "target": _digest(attrs.asdict(target)),
+        "target": digest_of(attrs.asdict(target)),
     }
-    return request.store.get_or_build(common | dict(key), lambda entry: build(entry / _LIBRARY)) / _LIBRARY
+    return (
+        request.store.get_or_build(common | dict(key), lambda entry: build(entry / LIBRARY_FILE))
+        / LIBRARY_FILE
+    )
 
 
-def _digest(value: object) -> str:
+def digest_of(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
-def _compile(
+def run_compiler(
     request: LoadRequest, command: Sequence[str | Path], output: Path, marks: Sequence[str], stages: int
 ) -> None:
     _require_linker()

@@ -13,7 +13,7 @@ import tvm
 from numpy.typing import NDArray
 
 from infermux.plugin import Graph, LoadRequest, Port, UnsupportedFeatureError
-from infermux_mlc.building import _LIBRARY, _compile, _digest
+from infermux_mlc.building import LIBRARY_FILE, digest_of, run_compiler
 from infermux_mlc.devices import target_of, use_threads
 from infermux_mlc.job import STAGE_DONE
 
@@ -65,8 +65,8 @@ def _read(tensor: onnx.TensorProto, folder: Path) -> Any:
 
 def _library_for(request: LoadRequest, path: Path) -> Path:
     def build(folder: Path) -> None:
-        output = folder / _LIBRARY
-        _compile(request, ["infermux_mlc.graph_compiler", path, output], output, [STAGE_DONE], _STAGES)
+        output = folder / LIBRARY_FILE
+        run_compiler(request, ["infermux_mlc.graph_compiler", path, output], output, [STAGE_DONE], _STAGES)
 
     key = {
         "model": "compiled graph",
@@ -77,6 +77,6 @@ def _library_for(request: LoadRequest, path: Path) -> Path:
         "fingerprint": request.model.fingerprint,
         "compiler": _COMPILER_VERSION,
         "runtime": tvm.__version__,
-        "target": _digest(attrs.asdict(target_of(request.device))),
+        "target": digest_of(attrs.asdict(target_of(request.device))),
     }
-    return request.store.get_or_build(key, build) / _LIBRARY
+    return request.store.get_or_build(key, build) / LIBRARY_FILE

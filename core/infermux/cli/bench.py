@@ -11,7 +11,7 @@ from infermux.cli.measuring.contenders import BackendsFlag, name_contenders
 from infermux.cli.measuring.report import as_text, require_plottable, save_plot, summarize
 from infermux.cli.measuring.tournament import Tournament
 from infermux.cli.measuring.trials import Workload
-from infermux.cli.run import _read_prompt
+from infermux.cli.terminal import read_prompt
 from infermux.contract.errors import BackendUnavailableError, ConfigError
 from infermux.loading.config import Config
 from infermux.loading.load import backend_options
@@ -43,7 +43,7 @@ def bench(
     registry = Registry.installed()
     backend_options(config, registry)
     contenders = name_contenders(backends, config, registry)
-    passage = _PASSAGE.read_text(encoding="utf-8") if text is None else _read_prompt(text)
+    passage = _PASSAGE.read_text(encoding="utf-8") if text is None else read_prompt(text)
     workload = Workload(text=passage, prompt_tokens=prompt_tokens, new_tokens=new_tokens)
     tournament = Tournament(config, registry, workload)
     tournament.run(contenders, rounds)

@@ -7,16 +7,14 @@ import attrs
 import typer
 
 from infermux.cli.flags import JsonFlag, StatsFlag, SystemFlag, with_settings
-from infermux.cli.terminal import open_engine, print_stats, utf8_text
-from infermux.contract.errors import ConfigError, InputError
+from infermux.cli.terminal import open_engine, print_stats, read_prompt, utf8_text
+from infermux.contract.errors import ConfigError
 from infermux.contract.fields import parse
 from infermux.contract.protocols import Engine, Session
 from infermux.contract.results import Response
 from infermux.contract.settings import Request
 from infermux.loading.config import Config
 from infermux.media.images import read_picture
-
-_MOST_CHARACTERS = 1 << 24
 
 
 @with_settings
@@ -40,7 +38,7 @@ def run(
     if raw and (system is not None or image):
         raise ConfigError("--system and --image need the chat template, which --raw skips.")
     pictures = [read_picture(path) for path in image or ()]
-    text = _read_prompt(prompt)
+    text = read_prompt(prompt)
     with open_engine(config) as engine:
         session = engine.create_session()
         if system is not None:
@@ -78,20 +76,6 @@ def print_reply(session: Session, request: dict[str, Any]) -> Response:
         print()
     assert chunk.response is not None
     return chunk.response
-
-
-def _read_prompt(prompt: str) -> str:
-    if prompt == "-":
-        prompt = sys.stdin.read(_MOST_CHARACTERS + 1)
-        if len(prompt) > _MOST_CHARACTERS:
-            raise InputError(
-                f"Standard input is over the {_MOST_CHARACTERS:,} characters that a prompt may be."
-            )
-        # So that `echo TEXT |` is the same as the argument TEXT.
-        prompt = prompt.removesuffix("\n")
-    if not (text := utf8_text(prompt)):
-        raise InputError("The prompt is empty.")
-    return text
 
 
 def _summary(engine: Engine, response: Response) -> dict[str, Any]:

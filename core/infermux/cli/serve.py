@@ -43,7 +43,10 @@ def serve(*, config: Config, request: dict[str, Any]) -> None:
     """Serve models over OpenAI's HTTP protocol."""
     settings = parse(ServerSettings, request, "flags")
     if missing := [name for name in _LIBRARIES if importlib.util.find_spec(name) is None]:
-        raise UnsupportedFeatureError(f"The server needs {missing[0]}. Run: pip install 'infermux[serve]'")
+        raise UnsupportedFeatureError(
+            f"The server needs {missing[0]}. Install the serve extra, or run: "
+            "pip install fastapi prometheus-client python-multipart uvicorn"
+        )
     from infermux.server import app, process, served
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # So that the models are closed, too.

@@ -20,6 +20,7 @@ from infermux.loading.pipelines import load_pipeline
 from infermux.loading.registry import Registry
 
 T = TypeVar("T")
+_MOST_CHARACTERS = 1 << 24
 
 
 @contextmanager
@@ -74,6 +75,21 @@ def print_stats(engine: Engine, response: Response) -> None:
         f"loaded in {metrics.load_time:.0f} ms, {metrics.num_input_tokens} tokens in, "
         f"first token after {metrics.ttft.mean:.0f} ms, {metrics.num_generated_tokens} tokens out{speed}"
     )
+
+
+def read_prompt(prompt: str) -> str:
+    """`-` stands for standard input."""
+    if prompt == "-":
+        prompt = sys.stdin.read(_MOST_CHARACTERS + 1)
+        if len(prompt) > _MOST_CHARACTERS:
+            raise InputError(
+                f"Standard input is over the {_MOST_CHARACTERS:,} characters that a prompt may be."
+            )
+        # So that `echo TEXT |` is the same as the argument TEXT.
+        prompt = prompt.removesuffix("\n")
+    if not (text := utf8_text(prompt)):
+        raise InputError("The prompt is empty.")
+    return text
 
 
 def utf8_text(text: str) -> str:

@@ -13,5 +13,5 @@ def require_library(name: str) -> Any:
     except (ImportError, OSError) as error:  # OSError: its shared library is missing.
         raise UnsupportedFeatureError(
             f"Recordings and pictures need {name}, which cannot be imported ({error}). "
-            "Install it with: pip install 'infermux[media]'"
+            "Install the media extra, or run: pip install pillow soundfile soxr"
         ) from error

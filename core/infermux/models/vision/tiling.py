@@ -58,7 +58,7 @@ class Tiling:
 
     def tiles(self, picture: Picture) -> Iterator[Floats]:
         """Each `[1, 3, tile, tile]`: the grid row by row, and then the overview."""
-        with reraised_as(UnsupportedFeatureError, "Pictures need: pip install 'infermux[media]'"):
+        with reraised_as(UnsupportedFeatureError, "Pictures need the media extra, or: pip install pillow"):
             from PIL import Image
 
         tile, (columns, rows) = self.tile, self.grid(picture)
