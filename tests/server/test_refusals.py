@@ -70,6 +70,8 @@ def test_parameters_that_change_nothing_are_accepted(server):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_bad_schema_fails_before_any_token(server, stream):
     refusal(server.chat, response_format=schema_format({"type": "string", "pattern": "("}), stream=stream)
+    panics = {"type": "integer", "maximum": "é" * 300}  # In llguidance, which cuts its message mid-character.
+    refusal(server.chat, response_format=schema_format(panics), stream=stream)
 
 
 def test_schema_depth_is_limited(server):
