@@ -1,5 +1,7 @@
 """All that the author of a backend needs. The built-in plugins import nothing else."""
 
+from typing import TYPE_CHECKING
+
 from infermux.contract.backend import Backend, Device, LoadRequest, Prompt
 from infermux.contract.decoder import Adapter, Cache, CacheSpec, Decoder, DecoderInfo, Embeddings, Step
 from infermux.contract.errors import (
@@ -58,6 +60,18 @@ from infermux.models.conversion import (
 from infermux.models.quantize import Quantized, pack_nibbles, quantize_int4, quantize_int8, to_float16
 from infermux.text.assets import TextAssets, read_text_assets
 
+if TYPE_CHECKING:
+    from infermux.models.onnx_builder import GraphWriter
+else:
+
+    def __getattr__(name: str) -> object:
+        if name != "GraphWriter":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from infermux.models.onnx_builder import GraphWriter  # onnx-ir is slow to import.
+
+        return GraphWriter
+
+
 __all__ = [
     "Activation",
     "Adapter",
@@ -88,6 +102,7 @@ __all__ = [
     "Feature",
     "Floats",
     "Graph",
+    "GraphWriter",
     "InferenceError",
     "InfermuxError",
     "InputError",

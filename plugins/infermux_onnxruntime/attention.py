@@ -10,7 +10,6 @@ from infermux.plugin import Attention, Floats, Norm
 from infermux_onnxruntime.matrices import Recipe
 from infermux_onnxruntime.writer import MICROSOFT, GraphWriter
 
-_INT32, _INT64 = ir.DataType.INT32, ir.DataType.INT64
 # The operator takes heads whose size is a multiple of the first, and rotates multiples of the second.
 _HEAD_MULTIPLE, _ROTARY_MULTIPLE = 8, 16
 
@@ -40,9 +39,9 @@ class AttentionWriter:
         mixed, *presents = graph.ops(
             "GroupQueryAttention",
             *parts,
-            *(graph.input(f"past_key_values.{name}", float_type, shape) for name in names),
-            graph.input("last_positions", _INT32, ["batch"]),
-            graph.input("longest_length", _INT32, []),
+            *(graph.input(f"past_key_values.{name}", shape, float_type) for name in names),
+            graph.input("last_positions", ["batch"], np.int32),
+            graph.input("longest_length", [], np.int32),
             *(self._rope_tables(attention) if rotates_inside else ()),
             outputs=3,
             domain=MICROSOFT,
@@ -53,7 +52,7 @@ class AttentionWriter:
             local_window_size=attention.window or -1,
         )
         for present, name in zip(presents, names, strict=True):
-            graph.output(present, f"present.{name}", float_type, [*shape[:2], "new_capacity", padded])
+            graph.output(present, f"present.{name}", [*shape[:2], "new_capacity", padded], float_type)
         return self._resize_heads(mixed, padded, size)
 
     def _split(self, qkv: ir.Value, attention: Attention, rotate: bool) -> list[ir.Value]:
@@ -72,9 +71,9 @@ class AttentionWriter:
 
     def _rotate(self, x: ir.Value, attention: Attention, heads: int) -> ir.Value:
         graph = self._graph
-        rows = graph.input("position_ids", _INT64, ["batch", "tokens"])
+        rows = graph.input("position_ids", ["batch", "tokens"], np.int64)
         if attention.long_rope_frequencies is not None:
-            is_long = graph.input("long_context", _INT64, ["batch", 1])
+            is_long = graph.input("long_context", ["batch", 1], np.int64)
             rows = graph.op("Add", rows, graph.op("Mul", is_long, graph.integers(self._max_positions)))
         return graph.op(
             "RotaryEmbedding",

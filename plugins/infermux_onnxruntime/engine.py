@@ -29,7 +29,7 @@ def _open_decoder(path: Path, provider: Provider, request: LoadRequest) -> OnnxD
     survey = survey_model(path, request.model) if request.model.format == "onnx" else saved_survey(path)
     require_weights(request, survey.weights)
     require_activations(request, survey.weights, (survey.activations,))
-    options = _session_options(request)
+    options = session_options(request)
     if request.device.kind == "cpu":
         before = mapped_chunks()
         session = provider.open(path, options)
@@ -46,7 +46,7 @@ def _open_decoder(path: Path, provider: Provider, request: LoadRequest) -> OnnxD
             del session  # Or a refusal's traceback would keep the weights on the device.
 
 
-def _session_options(request: LoadRequest) -> ort.SessionOptions:
+def session_options(request: LoadRequest) -> ort.SessionOptions:
     own: OnnxRuntimeOptions = request.options
     options = ort.SessionOptions()
     options.intra_op_num_threads = request.threads

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from infermux.plugin import Graph, LoadRequest, Port
 from infermux_onnxruntime.devices import provider_for
-from infermux_onnxruntime.engine import _session_options
+from infermux_onnxruntime.engine import session_options
 from infermux_onnxruntime.placement import RECORD_PLACEMENT, count_strays, require_on_device
 from infermux_onnxruntime.runtime import ort
 
@@ -20,7 +20,7 @@ class OnnxRuntimeGraph(Graph):
     def __init__(self, request: LoadRequest, path: Path) -> None:
         self._provider = provider_for(request)
         self._provider.confirm(request.settings.allow_emulation)
-        options = _session_options(request)
+        options = session_options(request)
         # A pipeline's graphs take turns, and each has threads of its own that would spin against the next.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         on_cpu = request.device.kind == "cpu"

@@ -26,9 +26,9 @@ class Recipe:
     on_gpu: bool
 
     @property
-    def float_type(self) -> ir.DataType:
+    def float_type(self) -> type[np.floating]:
         """Of the values between operators, and of the KV cache."""
-        return ir.DataType.FLOAT16 if self.activations == "float16" else ir.DataType.FLOAT
+        return np.float16 if self.activations == "float16" else np.float32
 
     def floats(self, values: Floats) -> NDArray[Any]:
         return to_float16(values) if self.activations == "float16" else values
@@ -56,9 +56,9 @@ class FloatMatrix:
         return self._widened(self._graph.op("Gather", self._values, ids))
 
     def _widened(self, values: ir.Value) -> ir.Value:
-        if self._values.dtype == self._recipe.float_type:
+        if self._recipe.weights == self._recipe.activations:
             return values
-        return self._graph.op("Cast", values, to=self._recipe.float_type)
+        return self._graph.cast(values, self._recipe.float_type)
 
 
 class QuantizedMatrix:
@@ -100,7 +100,7 @@ class QuantizedMatrix:
         """For 8 bits. It reads the very bytes of a tied head."""
         graph = self._graph
         values, scales = (graph.op("Gather", part, ids) for part in self._parts)
-        values = graph.op("Cast", values, to=self._recipe.float_type)
+        values = graph.cast(values, self._recipe.float_type)
         values = graph.op("Sub", values, graph.constant(self._recipe.floats(np.array(128, np.float32))))
         rows = self._join(graph.op("Mul", values, graph.op("Unsqueeze", scales, graph.integers([-1]))))
         if self._inputs % self._block_size:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 
 from infermux.plugin import Activation, Architecture, Attention, Floats, Linear, Matrix, Norm, require_handled
@@ -10,7 +11,6 @@ from infermux_onnxruntime.feeds import adapter_inputs
 from infermux_onnxruntime.matrices import FloatMatrix, QuantizedMatrix, Recipe
 from infermux_onnxruntime.writer import MICROSOFT, GraphWriter
 
-_BOOL, _FLOAT, _INT64 = ir.DataType.BOOL, ir.DataType.FLOAT, ir.DataType.INT64
 _ATTENTION_FIELDS = (
     *("layer", "heads", "kv_heads", "head_size", "scale", "window", "query_norm", "key_norm"),
     *("rope_frequencies", "long_rope_frequencies", "rotary_size", "rope_scale"),
@@ -23,9 +23,9 @@ def write_model(architecture: Architecture, path: Path, recipe: Recipe) -> None:
     with path.with_name(f"{path.name}.data").open("wb") as data:
         graph = GraphWriter(data)
         logits = architecture.build(OnnxOperations(graph, architecture, recipe))
-        if recipe.float_type != _FLOAT:
-            logits = graph.op("Cast", logits, to=_FLOAT)
-        graph.output(logits, "logits", _FLOAT, ["batch", "rows", architecture.vocab_size])
+        if recipe.float_type != np.float32:
+            logits = graph.cast(logits, np.float32)
+        graph.output(logits, "logits", ["batch", "rows", architecture.vocab_size], np.float32)
     graph.fuse_residual_norms()
     graph.save(path)
 
@@ -39,13 +39,13 @@ class OnnxOperations:
         self._matrices: dict[str, FloatMatrix | QuantizedMatrix] = {}
 
     def embedding(self, table: Matrix) -> ir.Value:
-        ids = self._graph.input("input_ids", _INT64, ["batch", "tokens"])
+        ids = self._graph.input("input_ids", ["batch", "tokens"], np.int64)
         return self._matrix(table, is_table=True).look_up(ids)
 
     def replace_rows(self, x: ir.Value) -> ir.Value:
         graph = self._graph  # Both inputs broadcast, so a step without embeddings gives one value each.
-        replaced = graph.input("replaced", _BOOL, [1, "given", 1])
-        embeddings = graph.input("embeddings", self._recipe.float_type, [1, "given", "given_width"])
+        replaced = graph.input("replaced", [1, "given", 1], np.bool_)
+        embeddings = graph.input("embeddings", [1, "given", "given_width"], self._recipe.float_type)
         return graph.op("Where", replaced, embeddings, x)
 
     def linear(self, x: ir.Value, linear: Linear) -> ir.Value:
@@ -74,14 +74,14 @@ class OnnxOperations:
         return self._graph.op("Add", a, b)
 
     def wanted_rows(self, x: ir.Value) -> ir.Value:
-        return self._graph.op("Gather", x, self._graph.input("logit_rows", _INT64, ["rows"]), axis=1)
+        return self._graph.op("Gather", x, self._graph.input("logit_rows", ["rows"], np.int64), axis=1)
 
     def _adapt(self, x: ir.Value, matrix: Matrix) -> ir.Value:
         """An adapter's matrices are inputs, so that all sessions share the base weights."""
         graph, (outputs, inputs), rank = self._graph, matrix.shape, f"rank of {matrix.name}"
         shapes: tuple[list[int | str], ...] = ([inputs, rank], [rank, outputs])
         for name, shape in zip(adapter_inputs(matrix.name), shapes, strict=True):
-            x = graph.op("MatMul", x, graph.input(name, self._recipe.float_type, shape))
+            x = graph.op("MatMul", x, graph.input(name, shape, self._recipe.float_type))
         return x
 
     def _floats(self, values: Floats) -> ir.Value:

@@ -93,7 +93,7 @@ def test_speech(server, models):
     for kind, container in {"wav": "WAV", "flac": "FLAC", "opus": "OGG", openai.omit: "MP3"}.items():
         info = soundfile.info(io.BytesIO(speak(server, response_format=kind, speed=2)))
         assert (info.format, info.duration) == (container, pytest.approx(expected.duration, abs=0.01))
-    raw = speak(server, response_format="pcm", speed=2)
+    raw = speak(server, response_format="pcm", speed=2, voice="alloy")
     assert len(raw) / 2 / 24_000 == pytest.approx(expected.duration, abs=0.001)
 
 
@@ -108,7 +108,7 @@ def test_images(server, models):
 @pytest.mark.parametrize(
     ("call", "parameter"),
     [
-        (speak, {"voice": "alloy"}),
+        (speak, {"voice": "nobody"}),
         (speak, {"instructions": "Whisper"}),
         (speak, {"response_format": "aac"}),
         (speak, {"input": "a" * 4097}),

@@ -16,6 +16,8 @@ from infermux.server.served import Checkpoint
 _MEDIA_TYPES = {"mp3": "audio/mpeg", "opus": "audio/ogg"}
 # Raw samples have no header, so clients assume OpenAI's rate.
 _PCM_RATE = 24_000
+# Clients must name a voice, and many know only these. A model with one voice has nothing to choose from.
+_OPENAI_VOICES = ("alloy", "ash", "ballad", "coral", "echo", "fable", "nova", "onyx", "sage", "shimmer")
 
 
 class SpeechBody(Body):
@@ -28,7 +30,8 @@ class SpeechBody(Body):
     stream_format: Literal["audio"] = "audio"
 
     def answer(self, speaker: Speaker, checkpoint: Checkpoint) -> Response:
-        if self.voice not in (voices := ("default", *speaker.speakers)):
+        voices = ("default", *speaker.speakers)
+        if self.voice not in voices and (speaker.speakers or self.voice not in _OPENAI_VOICES):
             raise unsupported("voice", suggest(self.voice[:80], voices))
         name, kind, parts = self.voice if self.voice in speaker.speakers else None, self.response_format, []
         for sentence in speaker.stream(self.input, self.speed, speaker=name):
