@@ -115,7 +115,8 @@ def test_wrong_tools_are_named(engine):
         ({"tools": [], "tool_choice": "required"}, "needs tools"),
         ({"tools": [CLOCK, CLOCK]}, "Two tools"),
         ({"tools": [{"type": "retrieval"}]}, "not a function"),
-        ({"tools": [CLOCK | {"parameters": {"type": "obj"}}], "tool_choice": "clock"}, "tool 'clock'"),
+        ({"tools": [CLOCK | {"parameters": {"required": 1}}], "tool_choice": "clock"}, "tool 'clock'"),
+        ({"tools": [CLOCK | {"parameters": {"type": "string"}}]}, "of type 'object'"),
         ({"json_schema": {"type": "integer", "maximum": "é" * 300}}, "json_schema"),
         ({"regex": "a", "ignore_eos": True}, "ignore_eos"),
         ({"regex": "a" * (2**20 + 1)}, "limit"),
@@ -137,3 +138,73 @@ def test_streamed_equals_whole(pieces, is_thinking):
     whole = format.message(reply, is_whole=True)
     assert "".join(parts.text for parts in streamed) == whole.content
     assert "".join(parts.reasoning for parts in streamed) == whole.reasoning
+
+
+def prompt_of(session):
+    return session.engine.tokenizer.decode(session.token_ids, skip_special_tokens=False)
+
+
+def test_text_between_calls(engine):
+    response = say(chat(engine), f"{OSLO}\nAnd again:\n{OSLO} Done.")
+    assert (response.text, len(response.tool_calls)) == ("And again:\nDone.", 2)
+
+
+@pytest.mark.parametrize("value", ["NaN", r'"\ud83d"'])
+def test_arguments_that_are_not_json_stay_text(engine, value):
+    said = OSLO.replace('"Oslo"', value)
+    assert say(chat(engine), said).text == said
+
+
+def test_a_template_that_expects_calls_in_the_text(engine):
+    turns = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant: "
+    session = chat(engine, "Call tools in <tool_call>.\n" + turns)
+    (call,) = say(session, OSLO).tool_calls
+    session.add_message("tool", "Rain", tool_call_id=call.id)
+    assert f"assistant: {OSLO}\ntool: Rain" in prompt_of(session)
+
+
+def test_several_calls_where_the_template_takes_one(engine):
+    template, call = FORMATS["llama"]
+    check = "{% for m in messages if m.tool_calls | length > 1 %}{{ raise_exception('one') }}{% endfor %}"
+    session = chat(engine, check + template)
+    for made in say(session, f"{call}; {call}").tool_calls:
+        session.add_message("tool", "Rain", tool_call_id=made.id)
+    assert prompt_of(session).count(call) == prompt_of(session).count("Rain") == 2
+
+
+def test_a_template_that_needs_every_key_of_a_tool(engine):
+    reads = (
+        "{% for t in tools %}{{ '-' + t.function.description }}{{ t.function.parameters.type }}{% endfor %}"
+    )
+    assert prompt_of(chat(engine, reads + HERMES, [CLOCK])).startswith("-object")
+
+
+def test_a_forced_call_keeps_the_templates_space(engine):
+    template, call = (text.replace("[TOOL_CALLS][", "[TOOL_CALLS] [") for text in FORMATS["mistral"])
+    session = chat(engine, template)
+    assert say(session, call, tool_choice="weather").tool_calls
+    assert call in prompt_of(session)
+
+
+@pytest.mark.parametrize("text", [" Hello world", "Hello", "  é"])
+def test_a_constraint_counts_sentencepieces_first_space(sentencepiece_checkpoint, text):
+    with infermux.load(sentencepiece_checkpoint, backend="reference") as engine:
+        session = engine.create_session()
+        session.add_message("user", "Hello")
+        assert session.predict(regex=text).text == session.messages[-1].content == text
+
+
+def test_a_given_call_without_arguments(engine):
+    session = chat(engine)
+    session.add_message("assistant", None, tool_calls=[{"id": "1", "name": "clock", "arguments": ""}])
+    assert session.messages[-1].tool_calls[0].arguments == {}
+
+
+def test_a_draft_model_with_less_padding(checkpoint, tmp_path):
+    padded = write_checkpoint(tmp_path, vocab_size=400)
+    with infermux.load(
+        padded, backend="reference", draft_model=str(checkpoint), num_draft_tokens=2
+    ) as engine:
+        session = engine.create_session(temperature=0, logit_bias={399: 1000})
+        session.add_tokens([399])
+        assert session.predict(max_new_tokens=4).token_ids == [399] * 4

@@ -113,9 +113,7 @@ class DecoderEngine(BaseEngine):
             raise ModelError(
                 f"The draft model {draft.info.model} must have the main model's tokenizer, and has another."
             )
-        return lambda: ModelDrafter(
-            draft._worker, draft._prefixes, max_tokens=draft.info.max_num_tokens, width=info.vocab_size
-        )
+        return lambda: ModelDrafter(draft._worker, draft._prefixes, draft._limits, info.vocab_size)
 
     def _scheduler(self, runtime: Runtime) -> Scheduler:
         return BatchingScheduler(self._decoding.caches, self._prefixes, self._step_tokens, runtime.close)

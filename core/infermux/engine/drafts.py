@@ -7,8 +7,9 @@ from typing import Protocol
 
 import numpy as np
 
-from infermux.engine.caches import Query, Slot
+from infermux.engine.caches import Key, Query, Slot
 from infermux.engine.jobs import Job, Steps
+from infermux.engine.planning import Limits
 from infermux.engine.prefixes import PrefixCache
 from infermux.engine.worker import Worker
 from infermux.sampling.sampler import Sampler
@@ -59,16 +60,17 @@ def _matching(ids: list[int], at: int, most: int) -> int:
 class ModelDrafter:
     """Samples from another engine with the same noise, so that it guesses sampled tokens too."""
 
-    def __init__(self, worker: Worker, prefixes: PrefixCache, *, max_tokens: int, width: int) -> None:
+    def __init__(self, worker: Worker, prefixes: PrefixCache, limits: Limits, width: int) -> None:
+        """`limits` are the draft model's, and `width` is that of the main model's logits."""
         self._worker = worker
         self._prefixes = prefixes
-        self._max_tokens = max_tokens
+        self._max_tokens, self._own_width = limits.max_num_tokens, limits.vocab_size
         self._width = width
         self._slot = Slot()
 
     def catch_up(self, ids: list[int]) -> Steps:
         def read(job: Job[None]) -> Steps:
-            yield [Query(self._slot, list(ids[: self._max_tokens]), is_prompt=True)]
+            yield [Query(self._slot, self._readable(ids[: self._max_tokens]), is_prompt=True)]
 
         job = Job(read, self._worker.wake)
         try:
@@ -84,7 +86,7 @@ class ModelDrafter:
         def guess(job: Job[list[int]]) -> Steps:
             ahead, guesser = list(ids), sampler.copy()
             while len(ahead) < min(len(ids) + most, self._max_tokens):
-                query = Query(self._slot, list(ahead))
+                query = Query(self._slot, self._readable(ahead))
                 yield [query]
                 assert query.logits is not None
                 row = query.logits[-1, : self._width]  # Models pad their vocabularies differently.
@@ -99,6 +101,10 @@ class ModelDrafter:
 
     def close(self) -> None:
         self._worker.post(lambda: self._prefixes.keep(self._slot))
+
+    def _readable(self, ids: list[int]) -> list[Key]:
+        """The main model may sample from padding that the draft model lacks."""
+        return [token if token < self._own_width else 0 for token in ids]
 
 
 class Pace:

@@ -51,7 +51,7 @@ def _parse_call(limits: Limits, call: ToolCall | Mapping[str, Any]) -> ToolCall:
     if not isinstance(call, ToolCall):
         function = call.get("function", call)
         call = ToolCall(id=call["id"], name=function["name"], arguments=function["arguments"])
-    given: Any = call.arguments
+    given: Any = call.arguments or {}  # As clients send a call without any.
     arguments = json.loads(limits.require_text(given if isinstance(given, str) else json.dumps(given)))
     return ToolCall(
         id=limits.require_text(call.id), name=limits.require_text(call.name), arguments={**arguments}

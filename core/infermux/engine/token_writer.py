@@ -46,9 +46,8 @@ class TokenWriter(Writer):
         self._slot = prompt.slot if self._is_first else Slot(adapter=prompt.slot.adapter)
         self._ids, self._keys = list(history.ids), list(prompt.ids)
         self._tokenizer: Tokenizer = history.tokenizer
-        self._detokenizer = Detokenizer(
-            decoder_with(self._tokenizer, plan.format.markers), history.text_context
-        )
+        decode = decoder_with(self._tokenizer, plan.format.markers, is_exact=constraint is not None)
+        self._detokenizer = Detokenizer(decode, history.text_context)
         self._sampler = Sampler(
             plan.request,
             seed=plan.seed,

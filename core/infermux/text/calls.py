@@ -32,22 +32,40 @@ class CallFormat:
     #: An answer that is just the object is a call too.
     marker_is_optional: bool = False
     has_strict_ids: bool = False
+    #: The template refuses a turn with several calls, though the model may write them.
+    is_one_a_turn: bool = False
 
     @property
     def markers(self) -> list[str]:
         return [text for text in (self.marker, self.closing.strip(), self.arguments_marker) if len(text) > 1]
 
     def read(self, text: str, names: Collection[str], salt: int) -> tuple[list[ToolCall], str]:
-        """The calls at the start of `text`, and what follows them. `salt` makes their ids unique."""
+        """The calls in `text`, which starts with one, and the rest of it. `salt` makes their ids unique."""
         between = re.compile(rf"(?:[\s,;]|{'|'.join(map(re.escape, self.markers))}|[\[\]])*")
         calls: list[ToolCall] = []
-        while found := self._read_one(between.sub("", text, count=1), names):
-            name, arguments, text = found
-            call_id = strict_id(f"{salt} {len(calls)} {name}")
-            calls.append(ToolCall(id=call_id, name=name, arguments=arguments))
-        if calls:
-            text = text.lstrip().removeprefix(self.closing.strip()).strip()
-        return calls, text
+        remarks: list[str] = []  # What follows each call.
+        while text:
+            if found := self._read_one(between.sub("", text, count=1), names):
+                name, arguments, text = found
+                call_id = strict_id(f"{salt} {len(calls)} {name}")
+                calls.append(ToolCall(id=call_id, name=name, arguments=arguments))
+                text = text.lstrip().removeprefix(self.closing.strip()).lstrip()
+                remarks.append("")
+            elif remarks:
+                end = at if (at := text.find(self.marker, 1)) > 0 else len(text)
+                remarks[-1], text = remarks[-1] + text[:end], text[end:]
+            else:
+                break
+        return calls, "\n".join(remark.rstrip() for remark in remarks if remark)
+
+    def write(self, call: ToolCall) -> str:
+        value = (
+            call.arguments
+            if self.arguments_marker
+            else {"name": call.name, self.arguments_key: call.arguments}
+        )
+        opening = call.name + self.arguments_marker if self.arguments_marker else self.opening
+        return f"{self.marker}{opening}{json.dumps(value, ensure_ascii=False)}{self.closing}"
 
     def _read_one(self, text: str, names: Collection[str]) -> tuple[str, dict[str, Any], str] | None:
         name = None
@@ -60,13 +78,16 @@ class CallFormat:
                 arguments = arguments.get("arguments", arguments.get("parameters", {}))
             if isinstance(arguments, str):
                 arguments = json.loads(arguments)
+            json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode()  # No NaN or lone surrogate.
             return (name, arguments, text[end:]) if name in names and isinstance(arguments, dict) else None
         except (ValueError, TypeError, KeyError, RecursionError):
             return None
 
 
 _HERMES = CallFormat(marker="<tool_call>", opening="\n", closing="\n</tool_call>")
-_LLAMA = CallFormat(marker="<|python_tag|>", arguments_key="parameters", marker_is_optional=True)
+_LLAMA = CallFormat(
+    marker="<|python_tag|>", arguments_key="parameters", marker_is_optional=True, is_one_a_turn=True
+)
 _MISTRAL = CallFormat(marker="[TOOL_CALLS]", opening="[", closing="]", has_strict_ids=True)
 _MISTRAL_BY_NAME = CallFormat(marker="[TOOL_CALLS]", arguments_marker="[ARGS]", has_strict_ids=True)
 # The first sign that a template shows decides. Some write other markup inside a familiar marker.
@@ -75,6 +96,7 @@ _SIGNS = {
     "<arg_key>": None,
     "[CALL_ID]": None,
     "[ARGS]": _MISTRAL_BY_NAME,
+    "[TOOL_CALLS] [": attrs.evolve(_MISTRAL, opening=" ["),
     "[TOOL_CALLS]": _MISTRAL,
     "<tool_call>": _HERMES,
     "<|python_tag|>": _LLAMA,
@@ -110,8 +132,9 @@ def parse_tools(given: Sequence[Mapping[str, Any]]) -> tuple[Tool, ...]:
             )
         if name in tools:
             raise ConfigError(f"Two tools are named '{name}'.")
-        if not isinstance(function.get("parameters") or {}, dict):
-            raise ConfigError(f"The parameters of the tool '{name}' must be a JSON schema.")
+        parameters = function.get("parameters") or {}
+        if not isinstance(parameters, dict) or parameters.get("type", "object") != "object":
+            raise ConfigError(f"The parameters of the tool '{name}' must be a JSON schema of type 'object'.")
         tools[name] = {"type": "function", "function": function}
     return tuple(tools.values())
 

@@ -23,18 +23,35 @@ def control_id(tokenizer: Tokenizer, text: str) -> int | None:
     return _controls_in(tokenizer, text).get(text)
 
 
-def decoder_with(tokenizer: Tokenizer, markers: Collection[str]) -> Callable[[list[int]], str]:
-    """`decode`, which skips control tokens, but spells out those among `markers`."""
+def decoder_with(
+    tokenizer: Tokenizer, markers: Collection[str], *, is_exact: bool = False
+) -> Callable[[list[int]], str]:
+    """`decode`, which skips control tokens, but spells out those among `markers`.
+
+    If it `is_exact`, it keeps the first space that SentencePiece strips, which a grammar has counted.
+    """
+    plain = _with_first_space(tokenizer) if is_exact else tokenizer.decode
     shown = {token: text for text in markers if (token := control_id(tokenizer, text)) is not None}
 
     def decode(ids: list[int]) -> str:
         runs = itertools.groupby(ids, shown.__contains__)
         return "".join(
-            "".join(shown[token] for token in run) if is_shown else tokenizer.decode(list(run))
-            for is_shown, run in runs
+            "".join(shown[token] for token in run) if is_shown else plain(list(run)) for is_shown, run in runs
         )
 
-    return decode if shown else tokenizer.decode
+    return decode if shown else plain
+
+
+def _with_first_space(tokenizer: Tokenizer) -> Callable[[list[int]], str]:
+    probe = tokenizer.encode(" a")
+    if b"".join(map(tokenizer.token_bytes, probe)) == tokenizer.decode(probe).encode():
+        return tokenizer.decode
+
+    def decode(ids: list[int]) -> str:
+        first = next((tokenizer.token_bytes(token) for token in ids if tokenizer.decode([token, token])), b"")
+        return " " * first.startswith(b" ") + tokenizer.decode(ids)
+
+    return decode
 
 
 def encode_after(tokenizer: Tokenizer, previous: int | None, text: str, *, special: bool = True) -> list[int]:

@@ -66,7 +66,7 @@ class ReplyFormat:
         if at >= 0 and is_whole:
             found, after = calls.read(answer[at:], self.tool_names, self.position)
             if found:
-                return Parts(text=f"{answer[:at].rstrip()}\n{after}".rstrip(), tool_calls=found)
+                return Parts(text="\n".join(filter(None, [answer[:at].rstrip(), after])), tool_calls=found)
         if is_over:
             return Parts(text=answer)  # What is not a sound call stays text.
         if at >= 0:

@@ -42,21 +42,38 @@ class ChatTemplate:
     ) -> str:
         if tools:
             self.require_call_format()
-        known = {"strftime_now": self.now.strftime, "tools": list(tools) or None, "documents": None}
-        turns = [self._turn(message) for message in messages]
+        source = (tools and self.tool_source) or self.source
+        tools = [_filled(tool, source) for tool in tools]
+        known = {"strftime_now": self.now.strftime, "tools": tools or None, "documents": None}
+        turns = [self._turn(fitted) for message in messages for fitted in self._fitted(message, source)]
         with reraised_as(InputError, "The chat template refused these messages"):
-            text = _compile((tools and self.tool_source) or self.source).render(
+            text = _compile(source).render(
                 {**known, **self.variables}, messages=turns, add_generation_prompt=add_generation_prompt
             )
         pictures = [picture for message in messages for picture in message.pictures]
         return self._with_pictures(text, pictures) if pictures else text
 
-    def require_call_format(self) -> None:
+    def require_call_format(self) -> CallFormat:
         if self.call_format is None:
             raise UnsupportedFeatureError(
                 "This model's chat template has no tools in the Hermes, Llama or Mistral call format. "
                 "Choose a model that was trained for tools, or set chat_template."
             )
+        return self.call_format
+
+    def _fitted(self, message: Message, source: str) -> list[Message]:
+        """`message` in a shape whose calls the template writes."""
+        if not message.tool_calls:
+            return [message]
+        format = self.require_call_format()
+        if "tool_calls" not in source:  # SmolLM3's expects them in the text.
+            lines = [message.text, *map(format.write, message.tool_calls)]
+            return [attrs.evolve(message, content="\n".join(filter(None, lines)), tool_calls=[])]
+        if not format.is_one_a_turn:
+            return [message]
+        first, *others = message.tool_calls
+        later = (Message(role=message.role, content="", tool_calls=[call]) for call in others)
+        return [attrs.evolve(message, tool_calls=[first]), *later]
 
     def _with_pictures(self, text: str, pictures: Sequence[Picture]) -> str:
         assert self.vision is not None
@@ -81,7 +98,6 @@ class ChatTemplate:
         if message.reasoning:
             turn["reasoning_content"] = message.reasoning
         if message.tool_calls:
-            self.require_call_format()
             turn["tool_calls"] = [
                 {
                     "id": self._id(call.id),
@@ -96,6 +112,14 @@ class ChatTemplate:
 
     def _id(self, given: str) -> str:
         return strict_id(given) if self.call_format and self.call_format.has_strict_ids else given
+
+
+def _filled(tool: Tool, source: str) -> Tool:
+    """With the optional keys that the template reads, as Hermes's does without looking first."""
+    blanks = {"description": "", "parameters": {"type": "object", "properties": {}}}
+    function = tool["function"]
+    missing = {key: blank for key, blank in blanks.items() if f".{key}" in source and not function.get(key)}
+    return {**tool, "function": function | missing}
 
 
 class _GenerationTag(jinja2.ext.Extension):
