@@ -52,7 +52,7 @@ class TextStreamer:
 
     def put(self, token_ids: Any) -> None:
         """Take a flat list of ids, or a batch of one. A generation's first call carries its prompt."""
-        ids = _flat(token_ids)
+        ids = flat_ids(token_ids)
         is_prompt = self._detokenizer is None
         if self._detokenizer is None:
             self._detokenizer = Detokenizer(
@@ -96,7 +96,7 @@ class TextStreamer:
         return str(self.tokenizer.decode(ids, **self.decode_kwargs))
 
 
-def _flat(token_ids: Any) -> list[int]:
+def flat_ids(token_ids: Any) -> list[int]:
     ids = np.asarray(token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids, dtype=object)
     if (len(ids.shape) > 1 and len(ids) > 1) or any(isinstance(item, list) for item in ids.flat):
         raise InputError(f"A TextStreamer follows one sequence, not a batch of {len(ids)}.")

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from infermux.contract.errors import ConfigError
-from infermux.text.streamer import TextStreamer, _flat
+from infermux.text.streamer import TextStreamer, flat_ids
 
 
 class WhisperTextStreamer(TextStreamer):
@@ -43,7 +43,7 @@ class WhisperTextStreamer(TextStreamer):
         self._window = (start, end)
 
     def put(self, token_ids: Any) -> None:
-        ids, begin = _flat(token_ids), self.tokenizer.timestamp_begin
+        ids, begin = flat_ids(token_ids), self.tokenizer.timestamp_begin
         is_prompt, self._prompted = not self._prompted, True
         for are_times, run in itertools.groupby(ids, lambda token: token >= begin):
             if are_times:
