@@ -61,12 +61,13 @@ def test_sessions_share_the_weights(backend):
 
 def test_one_thread_under_a_quota_of_one(backend):
     code = """
-        import psutil, time
+        import gc, psutil
         from infermux.loading import machine
         machine.default_threads = lambda: 1
         session = infermux.load("HuggingFaceTB/SmolLM2-135M-Instruct", backend=backend).create_session()
         session.add_tokens(range(100, 300))
         busy = lambda: {t.id: t.user_time + t.system_time for t in psutil.Process().threads()}
+        gc.disable()  # A full collection on the main thread takes as long as this prompt.
         before = busy()
         session.predict(max_new_tokens=4)
         print(sorted(seconds - before.get(id, 0) for id, seconds in busy().items()))

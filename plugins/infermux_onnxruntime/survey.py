@@ -60,4 +60,4 @@ def saved_survey(path: Path) -> Survey:
 
 
 def _beside(path: Path) -> Path:
-    return path.with_suffix(".survey.json")
+    return path.with_name("infermux-survey.json")

@@ -93,7 +93,9 @@ def test_a_missing_runtime_is_a_failure(cli, tmp_path):
 def test_a_model_of_one_file_with_its_own_tokenizer_conforms(conform):
     clauses, _ = conform("onefile")
     undeclared = {number for number, entry in clauses.items() if entry["outcome"] == "not applicable"}
-    assert undeclared == {"D6", "D7", "D8", "D9", "D10", "S13"}
+    decoder = {"D6", "D7", "D8", "D9", "D10", "H4", "H5"}
+    graphs = {*(f"N{number}" for number in range(1, 7)), *(f"V{number}" for number in range(1, 9))}
+    assert undeclared == decoder | graphs | {"S13", "K1", "K2", "P1", "P3"}
 
 
 def test_an_authors_own_model_and_own_pytest_run(cli, conform, tmp_path):

@@ -117,5 +117,5 @@ def test_a_file_over_the_limit_is_refused_unread(tmp_path):
 
 def test_a_missing_library_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "soundfile", None)
-    with pytest.raises(UnsupportedFeatureError, match=r"pip install 'infermux\[media\]'"):
+    with pytest.raises(UnsupportedFeatureError, match="pip install pillow soundfile soxr"):
         read(b"RIFF")

@@ -11,8 +11,9 @@ from infermux.contract.errors import ConfigError, ModelError, reraised_as
 from infermux.loading import load
 from infermux.loading.config import Config
 from infermux.loading.registry import Registry
-from infermux.models.store import MANIFEST
 from infermux.models.vision import SHIPPED_FOLDER
+
+_ONLY_FOR_THE_CACHE = shutil.ignore_patterns("infermux-*.json")
 
 
 @with_settings
@@ -38,9 +39,9 @@ def convert(
 def _copy_whole(source: Path, vision: Path | None, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".infermux-", dir=target.parent) as aside:
-        copy = shutil.copytree(source, Path(aside, "model"), ignore=shutil.ignore_patterns(MANIFEST))
+        copy = shutil.copytree(source, Path(aside, "model"), ignore=_ONLY_FOR_THE_CACHE)
         if vision is not None:
-            shutil.copytree(vision, Path(copy, SHIPPED_FOLDER), ignore=shutil.ignore_patterns(MANIFEST))
+            shutil.copytree(vision, Path(copy, SHIPPED_FOLDER), ignore=_ONLY_FOR_THE_CACHE)
         if target.exists():
             target.rmdir()
         Path(copy).rename(target)

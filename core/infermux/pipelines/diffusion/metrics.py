@@ -19,6 +19,8 @@ class RawImageMetrics:
 
 @attrs.define(kw_only=True)
 class ImageGenerationPerfMetrics:
+    """What a painting cost, in milliseconds."""
+
     load_time: float = 0.0
     #: The call, without the time spent in `on_step`.
     generate_duration: float = 0.0

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 @attrs.frozen(kw_only=True, eq=False)
 class Painting:
+    """A generated picture, with the seed that repeats it."""
+
     #: `[height, width, 3]`: RGB from 0 to 1, not yet rounded to 8 bits.
     pixels: Floats = attrs.field(repr=False)
     seed: int

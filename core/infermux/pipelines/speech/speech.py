@@ -29,6 +29,8 @@ _SAMPLES_PER_WRITE = 1 << 15
 
 @attrs.frozen(kw_only=True, eq=False)
 class Speech:
+    """Spoken text, as samples."""
+
     #: One channel, from -1 to 1.
     samples: Floats = attrs.field(repr=False)
     sample_rate: int

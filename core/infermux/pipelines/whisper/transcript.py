@@ -11,6 +11,8 @@ from infermux.pipelines.whisper.metrics import WhisperPerfMetrics
 
 @attrs.frozen(kw_only=True)
 class Word:
+    """A word, with its times in seconds from the start of the recording."""
+
     start: float
     end: float
     text: str
@@ -29,6 +31,8 @@ class Segment:
 
 @attrs.frozen(kw_only=True)
 class Transcript:
+    """What was said in a recording, and when."""
+
     text: str
     #: The spoken language's code, as given or detected. `None` if there was no speech to detect it from.
     language: str | None
