@@ -137,11 +137,12 @@ def test_tool_choice(subject, lone, format):
         assert choice in (call.name, "required")
         assert _fits(call.arguments) if call.name == "weather" else call.arguments == {}
     strict = [WEATHER["function"] | {"strict": True}]
+    calling, answering = session.clone(), session.clone()
     with dictating(lone, said.replace("Oslo", "Rome")):
-        response = session.clone().predict(tools=strict, max_new_tokens=len(said) + 20)
+        response = calling.predict(tools=strict, max_new_tokens=len(said) + 20)
     assert _fits(response.tool_calls[0].arguments)
     with dictating(lone, "the ferry"):
-        assert session.clone().predict(tools=strict).text == "the ferry"
+        assert answering.predict(tools=strict).text == "the ferry"
     with dictating(lone, said):
         response = session.predict(tools=[WEATHER], tool_choice="none")
     assert (response.tool_calls, response.finish_reason) == ([], "stop")

@@ -46,9 +46,10 @@ def open_audio(audio: Audio, rate: int, *, sample_rate: int | None = None) -> It
                 f"{name} has the sample rate {sample_rate!r}, but it must be a whole number from "
                 f"{_RATES[0]:,} to {_RATES[-1]:,} Hz."
             )
-        _require_within_limit(frames or 0, sample_rate, name)
-        mono = _checked_mono(blocks, sample_rate, name)
-        yield mono if sample_rate == rate else _resampled(mono, sample_rate, rate)
+        hertz = round(float(sample_rate))
+        _require_within_limit(frames or 0, hertz, name)
+        mono = _checked_mono(blocks, hertz, name)
+        yield mono if hertz == rate else _resampled(mono, hertz, rate)
 
 
 def _open_file(audio: Any, stack: ExitStack) -> tuple[BinaryIO, str]:
