@@ -58,6 +58,7 @@ from infermux.models.conversion import (
     require_weights,
 )
 from infermux.models.quantize import Quantized, pack_nibbles, quantize_int4, quantize_int8, to_float16
+from infermux.models.spreading import hadamard, spread_weights
 from infermux.text.assets import TextAssets, read_text_assets
 
 if TYPE_CHECKING:
@@ -131,6 +132,7 @@ __all__ = [
     "ToolCall",
     "UnsupportedFeatureError",
     "convert_checkpoint",
+    "hadamard",
     "hookimpl",
     "pack_nibbles",
     "quantize_int4",
@@ -142,5 +144,6 @@ __all__ = [
     "require_handled",
     "require_weights",
     "setting",
+    "spread_weights",
     "to_float16",
 ]

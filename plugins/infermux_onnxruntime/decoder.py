@@ -64,7 +64,7 @@ class OnnxDecoder(Decoder[OnnxCache]):
         return self._cache_type(self._session, self._provider, self._survey.cache, spec, feeds)
 
     def forward(self, steps: Sequence[Step[OnnxCache]]) -> list[Floats]:
-        if self._huge_pages and any(step.cache.length for step in steps):
+        if self._huge_pages and not self._huge_pages.is_done and any(step.cache.length for step in steps):
             self._huge_pages.advance()
         results: dict[OnnxCache, Floats] = {}
         for batch in self._batches(steps):

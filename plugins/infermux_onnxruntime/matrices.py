@@ -7,12 +7,20 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from infermux.plugin import Floats, Matrix, pack_nibbles, quantize_int4, quantize_int8, to_float16
+from infermux.plugin import (
+    Floats,
+    Matrix,
+    hadamard,
+    pack_nibbles,
+    quantize_int4,
+    quantize_int8,
+    spread_weights,
+    to_float16,
+)
 from infermux_onnxruntime.writer import MICROSOFT, GraphWriter
 
 # Larger blocks are faster, and less exact: int8 activations get one scale for each block too.
 _SMALL_BLOCK, _LARGE_BLOCK = 32, 64
-_BAND_ROWS = 4096
 #: `MatMulNBits`' accuracy level for each type of activations.
 ACCURACY_LEVELS = {"float32": 1, "float16": 2, "int8": 4}
 
@@ -81,8 +89,8 @@ class QuantizedMatrix:
         # A few of the head's inputs dwarf the rest, and would set the scales of their blocks. Rotating
         # the blocks of both factors spreads them out, and leaves the product as it was.
         rotated = large and is_vocabulary
-        self._rotation = graph.constant(_hadamard()) if rotated else None
-        weights = _rotate_blocks(matrix.load()) if rotated else matrix.load()
+        self._rotation = graph.constant(hadamard(_LARGE_BLOCK)) if rotated else None
+        weights = spread_weights(matrix.load()) if rotated else matrix.load()
         quantized = (quantize_int8 if bits == 8 else quantize_int4)(weights, self._block_size)
         # Without zero points, the operator reads bytes around 128.
         values = quantized.values.view(np.uint8) ^ 0x80 if bits == 8 else pack_nibbles(quantized.values)
@@ -112,19 +120,3 @@ class QuantizedMatrix:
         if self._rotation:
             blocks = self._graph.op("MatMul", blocks, self._rotation)
         return self._graph.op("Reshape", blocks, self._graph.integers([0, 0, -1]))
-
-
-def _hadamard() -> Floats:
-    """Orthogonal, and its own inverse."""
-    indices = np.arange(_LARGE_BLOCK)
-    signs = (-1.0) ** np.bitwise_count(indices[:, None] & indices)
-    return np.asarray(signs / np.sqrt(_LARGE_BLOCK), np.float32)
-
-
-def _rotate_blocks(weights: Floats) -> Floats:
-    """In place, since this is a model's largest matrix."""
-    weights, rotation = np.require(weights, requirements=["C", "W"]), _hadamard()
-    for start in range(0, len(weights), _BAND_ROWS):
-        blocks = weights[start : start + _BAND_ROWS].reshape(-1, _LARGE_BLOCK)
-        blocks[...] = blocks @ rotation
-    return weights

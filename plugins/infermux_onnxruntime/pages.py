@@ -48,6 +48,10 @@ class HugePages:
         self._waiting = sorted(chunks)
         self._per_step = -(-len(chunks) // _STEPS)
 
+    @property
+    def is_done(self) -> bool:
+        return not self._waiting
+
     def advance(self) -> None:
         """Move the next few chunks. One that the kernel refuses stays as it is."""
         for _ in range(min(self._per_step, len(self._waiting))):

@@ -1,12 +1,16 @@
 """Host memory for the keys and values of one sequence, or of several that take their steps together."""
 
 import mmap
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
 
 from infermux_onnxruntime.survey import CacheTensor
+
+# What Python has no constant for.
+_UNNAMED_ADVICE = {"MADV_POPULATE_WRITE": 23} if sys.platform == "linux" else {}
 
 
 class Shelf:
@@ -21,8 +25,8 @@ class Shelf:
         sizes = [slots * capacity * tensor.bytes_per_token for tensor in tensors]
         self._offsets = np.cumsum([0, *(size + -size % mmap.PAGESIZE for size in sizes)]).tolist()
         self._memory = mmap.mmap(-1, self._offsets[-1], access=mmap.ACCESS_COPY)
-        # A lone sequence fills most of its room, and huge pages make forking it several times as fast.
-        self._advise("MADV_HUGEPAGE" if slots == 1 else "MADV_NOHUGEPAGE", 0, self._offsets[-1])
+        # Huge pages would fill in unused room, and a virtual machine can be slow to supply them for a fork.
+        self._advise("MADV_NOHUGEPAGE", 0, self._offsets[-1])
         self.arrays = [
             np.ndarray((slots, tensor.heads, capacity, tensor.head_size), tensor.dtype, self._memory, offset)
             for tensor, offset in zip(tensors, self._offsets, strict=False)
@@ -31,6 +35,7 @@ class Shelf:
     def copy(self, slot: int, length: int, target: "Shelf", target_slot: int, *, keep: bool) -> None:
         """Unless it is kept, the original goes tensor by tensor, so that memory never holds both."""
         for index, (source, into) in enumerate(zip(self.arrays, target.arrays, strict=True)):
+            target._populate(index, target_slot, length)
             into[target_slot, :, :length] = source[slot, :, :length]
             if not keep:
                 self._discard(index, slot)
@@ -40,6 +45,13 @@ class Shelf:
         for index in range(len(self.arrays)):
             self._discard(index, slot)
 
+    def _populate(self, index: int, slot: int, length: int) -> None:
+        """One call a head costs less than a fault for each page."""
+        slot_stride, head_stride, token_stride, _ = self.arrays[index].strides
+        for head in range(self.arrays[index].shape[1]):
+            start = self._offsets[index] + slot * slot_stride + head * head_stride
+            self._advise("MADV_POPULATE_WRITE", start - start % mmap.PAGESIZE, start + length * token_stride)
+
     def _discard(self, index: int, slot: int) -> None:
         size = self.arrays[index][slot].nbytes
         start = self._offsets[index] + slot * size
@@ -48,6 +60,6 @@ class Shelf:
         self._advise("MADV_DONTNEED", start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE)
 
     def _advise(self, advice: str, start: int, end: int) -> None:
-        if start < end and hasattr(mmap, advice):
-            with suppress(OSError):  # A kernel without huge pages.
-                self._memory.madvise(getattr(mmap, advice), start, end - start)
+        if start < end and (code := getattr(mmap, advice, _UNNAMED_ADVICE.get(advice))) is not None:
+            with suppress(OSError):  # An older kernel.
+                self._memory.madvise(code, start, end - start)

@@ -6,9 +6,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from infermux.plugin import Floats, Matrix, pack_nibbles, quantize_int4, quantize_int8, to_float16
+from infermux.plugin import (
+    Floats,
+    Matrix,
+    pack_nibbles,
+    quantize_int4,
+    quantize_int8,
+    spread_weights,
+    to_float16,
+)
 from infermux_openvino.runtime import ops, ov
-from infermux_openvino.spreading import has_outliers, spread_weights
+from infermux_openvino.spreading import has_outliers
 
 _GROUP_SIZE = 32
 _SMALLEST_GROUP = 8  # Below this, the scales cost more than 4 bits save.

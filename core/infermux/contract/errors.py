@@ -1,8 +1,5 @@
 """Every error that infermux raises."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 
 class InfermuxError(Exception):
     """The base of every error that infermux raises."""
@@ -75,18 +72,22 @@ class CacheFullError(InfermuxError):
     """The decoder's pool of KV caches has no room. Nothing was changed."""
 
 
-@contextmanager
-def reraised_as(kind: type[InfermuxError], message: str) -> Iterator[None]:
-    """Turn a foreign exception into `kind`, with the original as its cause."""
-    try:
-        yield
-    except InfermuxError:
-        raise
-    except BaseException as error:
+class reraised_as:
+    """Turns a foreign exception into `kind`, with the original as its cause."""
+
+    def __init__(self, kind: type[InfermuxError], message: str) -> None:
+        self._kind = kind
+        self._message = message
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None or isinstance(error, InfermuxError):
+            return
         # Each Rust extension has its own class for a panic, and none is an `Exception`.
-        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
-            raise
-        raise kind(f"{message}: {describe(error)}") from error
+        if isinstance(error, Exception) or type(error).__name__ == "PanicException":
+            raise self._kind(f"{self._message}: {describe(error)}") from error
 
 
 def describe(error: BaseException) -> str:

@@ -57,6 +57,8 @@ class Query:
     ids: list[Key]
     rows: int = 1
     is_prompt: bool = False
+    #: It is its job's only query, and nothing keeps its logits.
+    is_transient: bool = False
     #: The length of the whole sequence, where `ids` are only its start.
     horizon: int = 0
     logits: Floats | None = None
@@ -237,6 +239,7 @@ class Caches:
                 raise InferenceError(
                     f"{self._failure}: it gave logits of shape {logits.shape}, not {expected}."
                 )
-            query.logits = np.array(logits, np.float32)  # The decoder may reuse its buffer.
+            # The decoder may reuse its buffer, but a transient query is read before the next `forward`.
+            query.logits = np.array(logits, np.float32, copy=None if query.is_transient else True)
             if query.is_prompt:
                 slot.prompt_logits, slot.prompt_length = query.logits, len(slot.ids)

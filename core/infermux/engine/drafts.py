@@ -15,6 +15,7 @@ from infermux.engine.worker import Worker
 from infermux.sampling.sampler import Sampler
 
 _PLACES_TRIED = 16
+_TRUSTED_MATCH = 4
 _LONGEST_PAUSE = 32
 _POLL_SECONDS = 0.002
 
@@ -35,16 +36,24 @@ class LookupDrafter:
     def __init__(self) -> None:
         self._after: defaultdict[tuple[int, int], list[int]] = defaultdict(list)
         self._indexed = 2
+        self._least_match = 2
+        self._latest: tuple[int, int] | None = None  # The position and the token of the last first guess.
 
     def catch_up(self, ids: list[int]) -> Steps:
         yield from ()
 
     def propose(self, ids: list[int], sampler: Sampler, most: int) -> Sequence[int]:
+        if self._latest and ids[self._latest[0]] != self._latest[1]:  # Short matches mislead in this text.
+            self._least_match = min(self._least_match + 1, _TRUSTED_MATCH)
+        self._latest = None
         for at in range(self._indexed, len(ids)):
             self._after[ids[at - 2], ids[at - 1]].append(at)
         self._indexed = max(2, len(ids))
         places = self._after.get((ids[-2], ids[-1]), [])[-_PLACES_TRIED:]
-        matched, at = max(((_matching(ids, at, 2 * most), at) for at in places), default=(0, 0))
+        matched, at = max(((_matching(ids, at, most + _TRUSTED_MATCH), at) for at in places), default=(0, 0))
+        if matched < self._least_match:
+            return ()
+        self._latest = len(ids), ids[at]
         return ids[at : at + min(most, matched)]
 
     def close(self) -> None:

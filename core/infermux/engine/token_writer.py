@@ -63,7 +63,9 @@ class TokenWriter(Writer):
         self._asked_at = time.perf_counter()
         self._drafts = self._propose()
         keys = [*self._keys, *self._drafts] if self._drafts else self._keys
-        self._query = Query(self._slot, keys, rows=len(self._drafts) + 1)
+        self._query = Query(
+            self._slot, keys, rows=len(self._drafts) + 1, is_transient=self._plan.request.num_responses == 1
+        )
         return [self._query]
 
     def step(self, report: Report) -> float:

@@ -27,6 +27,8 @@ class StopGate:
 
     def push(self, token: int, text: str, *, settled: bool = True) -> Release:
         """Take a token with the text it completed; it is not `settled` if it ends inside a character."""
+        if settled and not self._stops and not self._tokens:
+            return Release(text=text, token_ids=(token,))
         self._text += text
         self._tokens.append(token)
         if settled:
