@@ -64,14 +64,11 @@ def _default_arithmetic(device: Device, model: ov.Model, weights: str) -> dict[s
     A CPU without float16 has no matrix unit either, so its bfloat16 only costs accuracy. That accuracy is
     better spent on larger groups of activations, which prefill faster.
     """
-    if (
-        weights == "int8"
-        and model.has_rt_info(IS_SPREAD)
-        and device.kind == "cpu"
-        and not _has_float16(device)
-    ):
+    if device.kind != "cpu" or _has_float16(device):
+        return {}
+    if weights == "int8" and model.has_rt_info(IS_SPREAD):
         return {_PRECISION: ov.Type.f32, _ACTIVATION_GROUP: 64}
-    return {}
+    return {_PRECISION: ov.Type.f32} if weights == "float16" else {}
 
 
 def _has_float16(device: Device) -> bool:
