@@ -6,7 +6,10 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 DOCS = Path(__file__).parents[1] / "docs"
-_TITLES = {"Tokens/s": "Decoding, tokens/s (more is better)", "First token, ms": "First token, ms (less is better)"}
+_TITLES = {
+    "Tokens/s": "Decoding, tokens/s (more is better)",
+    "First token, ms": "First token, ms (less is better)",
+}
 
 
 def main() -> None:

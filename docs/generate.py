@@ -64,10 +64,7 @@ def has(report: dict[str, Any], feature: Feature) -> bool:
 def features(reports: dict[str, dict[str, Any]]) -> str:
     outcomes = [Counter(entry["outcome"] for entry in report["clauses"]) for report in reports.values()]
     rows = [["", *(f"`{name}`" for name in reports)], ["---"] * (len(reports) + 1)]
-    rows += [
-        [f"`{f}`", *("yes" if has(report, f) else "no" for report in reports.values())]
-        for f in Feature
-    ]
+    rows += [[f"`{f}`", *("yes" if has(report, f) else "no" for report in reports.values())] for f in Feature]
     for outcome in ("passed", "not applicable", "known failure", "failed"):
         rows.append([f"Clauses: {outcome}", *(str(counts[outcome]) for counts in outcomes)])
     return NOTICE + FEATURES + "".join(f"| {' | '.join(row)} |\n" for row in rows)
