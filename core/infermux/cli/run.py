@@ -61,16 +61,16 @@ def print_reply(session: Session, request: dict[str, Any]) -> Response:
     stream, is_thinking = session.stream(**request), False
     try:
         for chunk in stream:
-            has_answered = bool(chunk.text or chunk.done)
-            is_thinking |= bool(chunk.reasoning)
-            print(
-                chunk.reasoning, end="\n" if is_thinking and has_answered else "", file=sys.stderr, flush=True
-            )
-            is_thinking &= not has_answered
+            if chunk.reasoning:
+                print(chunk.reasoning, end="", file=sys.stderr, flush=True)
+                is_thinking = True
+            if is_thinking and (chunk.text or chunk.done):
+                print(file=sys.stderr, flush=True)
+                is_thinking = False
             print(chunk.text, end="", flush=True)
             if chunk.tool_calls and chunk.response is not None:
-                calls = (json.dumps(attrs.asdict(call), ensure_ascii=False) for call in chunk.tool_calls)
-                print(*[""] * bool(chunk.response.text), *calls, sep="\n", end="")
+                calls = [json.dumps(attrs.asdict(call), ensure_ascii=False) for call in chunk.tool_calls]
+                print("\n" if chunk.response.text else "", "\n".join(calls), sep="", end="")
     finally:
         stream.close()
         print()

@@ -146,7 +146,7 @@ class Session(Protocol):
         """Write the history, options and random state to a file, for `Engine.restore_session`."""
 
     def close(self) -> None:
-        """Cancel any call, wait for the running step and free the cache. It may be done twice."""
+        """Cancel any call, wait for the running step and give up the cache. It may be done twice."""
 
     def __enter__(self) -> Self: ...
 

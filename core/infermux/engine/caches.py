@@ -150,11 +150,8 @@ class Caches:
 
     def fork(self, source: Slot, target: Slot, protected: Collection[Slot] = ()) -> None:
         """Give the empty `target` a copy of `source`'s cache where that can be done."""
-        if (
-            source.cache is None
-            or Feature.FORK not in self.info.features
-            or source.adapter is not target.adapter
-        ):
+        assert source.adapter is target.adapter
+        if source.cache is None or Feature.FORK not in self.info.features:
             return
         while target.cache is None and self.make_room(len(source.ids), {source, *protected}):
             try:
