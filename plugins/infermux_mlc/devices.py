@@ -97,9 +97,11 @@ def _gpu_turn(handle: Any) -> Iterator[None]:
 def use_threads(count: int) -> None:
     """Sizes the calling thread's own pool. Unpinned, or every engine would crowd onto the first cores."""
     cores = sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else range(os.cpu_count() or 1)
-    # The pool is as large as this list is long.
-    listed = itertools.islice(itertools.cycle(cores), max(count, len(cores)))
-    tvm.get_global_func("runtime.config_threadpool")(_SHARE_ALL_CORES, count, list(map(str, listed)))
+    # The first call starts a thread for each listed core, and spare ones would spin. The second frees them
+    # to run on any core.
+    for length in (count, max(count, len(cores))):
+        listed = itertools.islice(itertools.cycle(cores), length)
+        tvm.get_global_func("runtime.config_threadpool")(_SHARE_ALL_CORES, count, list(map(str, listed)))
 
 
 def _is_built_with(kind: str) -> bool:
