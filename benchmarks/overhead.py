@@ -1,6 +1,7 @@
 """The share of a greedy decoding step that is spent outside the runtime."""
 
 import pkgutil
+import re
 import time
 from collections.abc import Callable
 from functools import partial
@@ -9,20 +10,23 @@ from typing import Any
 from contenders import NEW_TOKENS, load, prompt_ids
 from harness import Trial, common_flags, interleave, median, print_heading, print_table
 
-#: The calls in which each runtime computes. TVM's are native objects, which cannot be wrapped.
+#: The calls in which each runtime computes.
 _RUNTIME_CALLS = {
     "onnxruntime": ["onnxruntime:InferenceSession.run_with_iobinding"],
     "openvino": ["openvino:InferRequest.start_async", "openvino:InferRequest.wait"],
 }
+#: TVM's are native objects, so these calls, which hand them out, wrap them.
+_RUNTIME_LOOKUPS = {"mlc": ["tvm:get_global_func", "tvm.runtime.vm:VirtualMachine.__getitem__"]}
 
 
 def on_backend(prompt: list[int], backend: str, **settings: Any) -> Trial:
-    session = load(backend=backend, **settings).create_session()
-    session.add_tokens(prompt)
     seconds: list[float] = []
     for name in _RUNTIME_CALLS.get(backend, ()):
-        owner, method = name.rsplit(".", 1)
-        setattr(pkgutil.resolve_name(owner), method, _timed(pkgutil.resolve_name(name), seconds))
+        _wrap(name, partial(_timed, seconds))
+    for name in _RUNTIME_LOOKUPS.get(backend, ()):
+        _wrap(name, partial(_giving_timed, seconds))
+    session = load(backend=backend, **settings).create_session()
+    session.add_tokens(prompt)
 
     def trial() -> dict[str, float]:
         session.rewind(len(prompt))
@@ -38,7 +42,16 @@ def on_backend(prompt: list[int], backend: str, **settings: Any) -> Trial:
     return trial
 
 
-def _timed(call: Callable[..., Any], seconds: list[float]) -> Callable[..., Any]:
+def _wrap(name: str, wrapper: Callable[[Any], Any]) -> None:
+    owner, attribute = re.fullmatch(r"(.*)[.:](\w+)", name).groups()
+    setattr(pkgutil.resolve_name(owner), attribute, wrapper(pkgutil.resolve_name(name)))
+
+
+def _giving_timed(seconds: list[float], lookup: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *arguments, **named: (call := lookup(*arguments, **named)) and _timed(seconds, call)
+
+
+def _timed(seconds: list[float], call: Callable[..., Any]) -> Callable[..., Any]:
     def timed(*arguments: Any, **named: Any) -> Any:
         started = time.perf_counter()
         result = call(*arguments, **named)
@@ -49,7 +62,7 @@ def _timed(call: Callable[..., Any], seconds: list[float]) -> Callable[..., Any]
 
 
 def main() -> None:
-    arguments = common_flags(__doc__, rounds=5).parse_args()
+    arguments = common_flags(__doc__, rounds=15).parse_args()
     settings = {"model": arguments.model, "weights": "int8", "threads": arguments.threads}
     contender = partial(on_backend, prompt_ids(arguments.model), **settings)
     results = interleave({name: partial(contender, name) for name in arguments.backends}, arguments.rounds)
@@ -58,7 +71,7 @@ def main() -> None:
             f"`{backend}`",
             f"{median(rounds, 'step'):.2f}",
             f"{median(rounds, 'toolkit'):.1%}",
-            f"{median(rounds, 'all'):.1%}" if backend in _RUNTIME_CALLS else "not measured",
+            f"{median(rounds, 'all'):.1%}",
         ]
         for backend, rounds in results.items()
     ]

@@ -1,8 +1,9 @@
 """TVM's paged KV cache, in which forks share their full pages."""
 
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import operator
+from collections.abc import Sequence
 
 import tvm
 from tvm_ffi import Shape
@@ -13,6 +14,8 @@ from infermux_mlc.library import Library
 from infermux_mlc.parameters import Parameters
 from infermux_mlc.program import PAGE
 
+_NUMBER = operator.attrgetter("number")
+
 
 class PagePool:
     """Its size is fixed when it is made. TVM changes its state before it finds itself full, so ask first."""
@@ -21,7 +24,7 @@ class PagePool:
         sizes = (sequences, tokens, step_tokens, PAGE, 0)  # 0: no sliding window.
         self._device = library.device
         with turn_on(self._device):
-            self.state = library.machine["create_tir_paged_kv_cache"](*(Shape([size]) for size in sizes))
+            self.state = library.machine["create_tir_paged_kv_cache"](*map(shape, sizes))
         self._tokens = tokens
         self._numbers = itertools.count()
         self._add, self._remove, self._fork, self._pop, self._begin, self._end = (
@@ -68,13 +71,12 @@ class PagePool:
         # A call's page table lists a shared page once for each sequence, and is only as long as the pool.
         self._require(after, self._pages)
 
-    @contextmanager
-    def appending(self, steps: Sequence[Step["PagedCache"]]) -> Iterator[None]:
-        counts = [len(step.tokens) for step in steps]
-        self._begin(self.state, Shape([step.cache.number for step in steps]), Shape(counts))
-        for step, count in zip(steps, counts, strict=True):
-            step.cache.length += count
-        yield
+    def begin_forward(self, caches: Sequence["PagedCache"], counts: Sequence[int]) -> None:
+        self._begin(self.state, shape(*map(_NUMBER, caches)), shape(*counts))
+        for index, cache in enumerate(caches):
+            cache.length += counts[index]
+
+    def end_forward(self) -> None:
         self._end(self.state)
 
     def close(self) -> None:
@@ -104,6 +106,12 @@ class PagedCache(Cache):
     def close(self) -> None:
         self._pool.remove(self)
         del self.parameters  # A closed cache must not keep the weights alive.
+
+
+@functools.lru_cache(maxsize=64)
+def shape(*extents: int) -> Shape:
+    """Making one is slow, and step after step takes the same."""
+    return Shape(extents)
 
 
 def _pages(tokens: int) -> int:

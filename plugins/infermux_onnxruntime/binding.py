@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from infermux_onnxruntime.feeds import Array
+from infermux_onnxruntime.feeds import OTHER_CHANGING_INPUTS, POSITION_INPUTS, Array
 from infermux_onnxruntime.runtime import ort
 from infermux_onnxruntime.survey import CacheTensor
 
@@ -32,6 +32,8 @@ class HostBinding(Binding):
 
     _feeds: Mapping[str, Array] = {}
     _logits: Array
+    #: Whether the last run took one token of one sequence, so that `decode` can follow it.
+    is_decoding = False
 
     def share(self, tensor: CacheTensor, array: Array) -> None:
         """As both past and present."""
@@ -46,8 +48,24 @@ class HostBinding(Binding):
             self._session.run_with_iobinding(self.io)
             return self._logits
         self.io.bind_output("logits")
-        self._feeds, logits = {}, super().run(feeds)
+        self._feeds, self.is_decoding = {}, False
+        logits = super().run(feeds)
         if feeds["input_ids"].shape[1] == 1:
             self._feeds, self._logits = feeds, logits
             self.io.bind_output("logits", "cpu", 0, logits.dtype, logits.shape, logits.ctypes.data)
+            self._prepare_decoding()
         return logits
+
+    def decode(self, token: int, position: int) -> Array:
+        """`run` for the next token, without the cost of building its inputs."""
+        self._token[0] = token
+        for cell, offset in self._positions:
+            cell[0] = position + offset
+        self._session.run_with_iobinding(self.io)
+        return self._row
+
+    def _prepare_decoding(self) -> None:
+        cells = {name: array.reshape(-1).data for name, array in self._feeds.items()}
+        self._token, self._row = cells["input_ids"], self._logits[0]
+        self._positions = [(cells[name], offset) for name, offset in POSITION_INPUTS.items() if name in cells]
+        self.is_decoding = len(self._token) == 1 and not cells.keys() & OTHER_CHANGING_INPUTS

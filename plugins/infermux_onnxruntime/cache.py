@@ -3,11 +3,11 @@
 import copy
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
-from infermux.plugin import Cache, CacheSpec
+from infermux.plugin import Cache, CacheSpec, Step
 from infermux_onnxruntime.feeds import Array
 from infermux_onnxruntime.provider import Provider
 from infermux_onnxruntime.runtime import ort
@@ -40,6 +40,10 @@ class OnnxCache(Cache):
     @abstractmethod
     def run(self, feeds: Mapping[str, Array], count: int) -> Array:
         """The logits of `count` more tokens."""
+
+    def repeat(self, step: Step[Any]) -> Array | None:
+        """The logits of `step`, if it is so like the last one that there is a shorter way to them."""
+        return None
 
     def truncate(self, length: int) -> int:
         self.length = length

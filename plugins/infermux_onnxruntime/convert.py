@@ -9,7 +9,7 @@ from infermux_onnxruntime.survey import save_survey
 
 MODEL_FILE = "model.onnx"
 # Raise this whenever `operations` would build another graph.
-_GRAPH_VERSION = "5"
+_GRAPH_VERSION = "6"
 
 
 def convert(request: LoadRequest) -> Path:
@@ -23,8 +23,10 @@ def convert(request: LoadRequest) -> Path:
         from infermux_onnxruntime.matrices import Recipe
         from infermux_onnxruntime.operations import write_model
 
-        recipe = Recipe(weights=weights, activations=activations, on_gpu=request.device.kind == "gpu")
-        write_model(architecture, folder / MODEL_FILE, recipe)
+        spread = architecture.spread() if weights == activations == "int8" else None
+        on_gpu = request.device.kind == "gpu"
+        recipe = Recipe(weights=weights, activations=activations, on_gpu=on_gpu, is_spread=bool(spread))
+        write_model(spread or architecture, folder / MODEL_FILE, recipe)
         save_survey(folder / MODEL_FILE, request.model)
 
     key = {

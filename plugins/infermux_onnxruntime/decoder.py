@@ -12,7 +12,6 @@ from infermux_onnxruntime.cache import ConcatenatingCache, OnnxCache, capacity_f
 from infermux_onnxruntime.device_cache import ConcatenatingDeviceCache, InPlaceDeviceCache
 from infermux_onnxruntime.feeds import Array, adapter_feeds, step_feeds
 from infermux_onnxruntime.in_place_cache import InPlaceCache
-from infermux_onnxruntime.pages import HugePages
 from infermux_onnxruntime.provider import Provider
 from infermux_onnxruntime.runtime import ort
 from infermux_onnxruntime.survey import Survey
@@ -20,18 +19,12 @@ from infermux_onnxruntime.survey import Survey
 
 class OnnxDecoder(Decoder[OnnxCache]):
     def __init__(
-        self,
-        session: ort.InferenceSession,
-        provider: Provider,
-        survey: Survey,
-        cache_bytes: int,
-        huge_pages: HugePages | None = None,
+        self, session: ort.InferenceSession, provider: Provider, survey: Survey, cache_bytes: int
     ) -> None:
         """No batch reserves more addresses than `cache_bytes`."""
         self._session = session
         self._provider = provider
         self._survey = survey
-        self._huge_pages = huge_pages
         in_place = survey.appends_in_place and provider.appends_in_place
         on_host = InPlaceCache if in_place else ConcatenatingCache
         on_device = InPlaceDeviceCache if in_place else ConcatenatingDeviceCache
@@ -64,8 +57,8 @@ class OnnxDecoder(Decoder[OnnxCache]):
         return self._cache_type(self._session, self._provider, self._survey.cache, spec, feeds)
 
     def forward(self, steps: Sequence[Step[OnnxCache]]) -> list[Floats]:
-        if self._huge_pages and not self._huge_pages.is_done and any(step.cache.length for step in steps):
-            self._huge_pages.advance()
+        if len(steps) == 1 and (logits := steps[0].cache.repeat(steps[0])) is not None:
+            return [logits]
         results: dict[OnnxCache, Floats] = {}
         for batch in self._batches(steps):
             first, *others = batch

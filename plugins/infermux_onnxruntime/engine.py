@@ -7,7 +7,6 @@ from infermux_onnxruntime.convert import MODEL_FILE, convert
 from infermux_onnxruntime.decoder import OnnxDecoder
 from infermux_onnxruntime.devices import provider_for
 from infermux_onnxruntime.options import OnnxRuntimeOptions
-from infermux_onnxruntime.pages import HugePages, mapped_chunks, unmap_pages_of
 from infermux_onnxruntime.placement import RECORD_PLACEMENT, count_strays, require_on_device
 from infermux_onnxruntime.provider import Provider
 from infermux_onnxruntime.runtime import ort
@@ -31,11 +30,7 @@ def _open_decoder(path: Path, provider: Provider, request: LoadRequest) -> OnnxD
     require_activations(request, survey.weights, (survey.activations,))
     options = session_options(request)
     if request.device.kind == "cpu":
-        before = mapped_chunks()
-        session = provider.open(path, options)
-        weights = mapped_chunks() - before if request.options.huge_pages else set()
-        unmap_pages_of(path.with_name(f"{path.name}.data"))
-        return OnnxDecoder(session, provider, survey, request.kv_cache_bytes, HugePages(weights))
+        return OnnxDecoder(provider.open(path, options), provider, survey, request.kv_cache_bytes)
     options.add_session_config_entry(RECORD_PLACEMENT, "1")
     with provider.lock:
         session = provider.open(path, options)

@@ -83,3 +83,7 @@ STEP_INPUTS: dict[str, Callable[[Steps], ArrayLike]] = {
     "replaced": _replaced,
     "embeddings": _embeddings,
 }
+#: Between two steps of one token, these change besides the token. Each is its position plus this.
+POSITION_INPUTS = {"position_ids": 0, "last_positions": 0, "longest_length": 1}
+#: So may these, in other ways.
+OTHER_CHANGING_INPUTS = {"attention_mask", "use_cache_branch", "replaced"}

@@ -3,10 +3,11 @@
 import copy
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Self
+from typing import Any, Self
 
 import attrs
 
+from infermux.plugin import Step
 from infermux_onnxruntime.binding import HostBinding
 from infermux_onnxruntime.cache import OnnxCache, capacity_for
 from infermux_onnxruntime.feeds import Array
@@ -35,6 +36,16 @@ class InPlaceCache(OnnxCache):
             self._move(self._own_home(self.length + count), 0)
         logits = self._bind(1).run(feeds)
         self.length += count
+        return logits
+
+    def repeat(self, step: Step[Any]) -> Array | None:
+        binding, home = self._binding, self._home
+        if not (binding and binding.is_decoding and home and self.length < home.shelf.capacity):
+            return None
+        if len(step.tokens) != 1 or not step.logit_rows or step.embeddings:
+            return None
+        logits = binding.decode(step.tokens[0], self.length)
+        self.length += 1
         return logits
 
     def lead(self, followers: Sequence["InPlaceCache"], feeds: Mapping[str, Array]) -> Array:

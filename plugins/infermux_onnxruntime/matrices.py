@@ -32,6 +32,8 @@ class Recipe:
     weights: str
     activations: str
     on_gpu: bool
+    #: The architecture's outliers are spread, so every matrix can have large blocks.
+    is_spread: bool
 
     @property
     def float_type(self) -> type[np.floating]:
@@ -77,7 +79,11 @@ class QuantizedMatrix:
         bits = 8 if recipe.weights == "int8" or matrix.sensitive or is_vocabulary else 4
         # Beside the error of 4 bits, that of large blocks in 8 bits does not count.
         tolerant = is_vocabulary or (bits == 8 if recipe.weights == "int4" else not matrix.sensitive)
-        large = tolerant and recipe.activations == "int8" and not self._inputs % _LARGE_BLOCK
+        large = (
+            (tolerant or recipe.is_spread)
+            and recipe.activations == "int8"
+            and not self._inputs % _LARGE_BLOCK
+        )
         self._block_size = _LARGE_BLOCK if large else _SMALL_BLOCK
         self._attributes = {
             "N": matrix.shape[0],
@@ -88,7 +94,7 @@ class QuantizedMatrix:
         }
         # A few of the head's inputs dwarf the rest, and would set the scales of their blocks. Rotating
         # the blocks of both factors spreads them out, and leaves the product as it was.
-        rotated = large and is_vocabulary
+        rotated = large and is_vocabulary and not recipe.is_spread
         self._rotation = graph.constant(hadamard(_LARGE_BLOCK)) if rotated else None
         weights = spread_weights(matrix.load()) if rotated else matrix.load()
         quantized = (quantize_int8 if bits == 8 else quantize_int4)(weights, self._block_size)

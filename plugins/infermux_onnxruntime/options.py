@@ -12,7 +12,6 @@ class OnnxRuntimeOptions:
     spin: bool = setting(
         True, "Let idle threads spin between operators: faster, but harder on a shared machine."
     )
-    huge_pages: bool = setting(True, "On Linux, move the weights into huge pages during the first tokens.")
     custom_ops_library: Path | None = setting(
         None, "A library of custom operators that the model needs.", loads_native_code=True
     )

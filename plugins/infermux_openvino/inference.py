@@ -31,6 +31,7 @@ class Runner:
         self._ports = ports
         self._adapters = AdapterStack(self.request, ports.inputs)
         self._buffers: dict[str, NDArray[Any]] = {}
+        self._cells: dict[str, memoryview] = {}  # The same memory, for single values.
 
     def run(self, steps: Sequence[Step[Any]], feeds: Mapping[str, ArrayLike]) -> Floats:
         """The logits of the steps' `wanted_rows`. Feeds that the model lacks are left out."""
@@ -40,12 +41,22 @@ class Runner:
         for name, values in {**feeds, **optional, ROWS: rows}.items():
             if name in ports.inputs:
                 self._feed(name, np.asarray(values))
+        logits = self._infer()
+        if ROWS not in ports.inputs:  # Counted from the end, since an NPU gives only the last row.
+            logits = logits[np.array(rows) - sum(len(step.tokens) for step in steps)]
+        return logits
+
+    def run_again(self, **changes: int) -> Floats:
+        """The last run, which was of one token, with other values for these inputs."""
+        for name, value in changes.items():
+            self._cells[name][0] = value
+        return self._infer()
+
+    def _infer(self) -> Floats:
         # `infer` would copy every output, and run on this thread, outside OpenVINO's own arena.
         self.request.start_async()
         self.request.wait()
-        logits: Floats = self.request.get_tensor(ports.logits).data.reshape(-1, ports.vocab_size)
-        if ROWS not in ports.inputs:  # Counted from the end, since an NPU gives only the last row.
-            logits = logits[np.array(rows) - sum(len(step.tokens) for step in steps)]
+        logits: Floats = self.request.get_tensor(self._ports.logits).data.reshape(-1, self._ports.vocab_size)
         return logits
 
     def _feed(self, name: str, values: NDArray[Any]) -> None:
@@ -55,4 +66,5 @@ class Runner:
             tensor = ov.Tensor(port.get_element_type(), values.shape)
             self.request.set_tensor(port, tensor)
             buffer = self._buffers[name] = tensor.data
+            self._cells[name] = buffer.reshape(-1).data
         buffer[...] = values

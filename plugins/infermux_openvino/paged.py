@@ -51,6 +51,9 @@ class PagedDecoder(Decoder[PagedCache]):
         self._runner = Runner(ports)
         cache_ports = {name: port for name, port in ports.inputs.items() if name.startswith(_CACHE_INPUTS)}
         self._pool = BlockPool(self._runner.request, cache_ports, memory, most_bytes)
+        # Of the last call, if that took one token.
+        self._last_spec: CacheSpec | None = None
+        self._last_blocks: list[int] = []
         self.info = DecoderInfo(
             vocab_size=ports.vocab_size,
             weights=weights,
@@ -64,6 +67,30 @@ class PagedDecoder(Decoder[PagedCache]):
     def forward(self, steps: Sequence[Step[PagedCache]]) -> list[Floats]:
         for step in steps:
             self._pool.extend(step.cache, len(step.tokens))
+        first = steps[0]
+        is_lone = len(steps) == len(first.tokens) == first.logit_rows == 1 and not first.embeddings
+        if is_lone and first.cache.spec is self._last_spec and first.cache.blocks == self._last_blocks:
+            return [self._decode(first.cache, first.tokens[0])]
+        self._last_spec = None
+        results = self._run(steps)
+        if is_lone:
+            self._last_spec, self._last_blocks = first.cache.spec, list(first.cache.blocks)
+        return results
+
+    def close(self) -> None:
+        self._pool.close()
+        del self._runner
+
+    def _decode(self, cache: PagedCache, token: int) -> Floats:
+        """Like the step before, so most of the inputs stand."""
+        at = cache.length
+        logits = self._runner.run_again(
+            input_ids=token, position_ids=at, past_lens=at, max_context_len=at + 1
+        )
+        cache.length += 1
+        return logits
+
+    def _run(self, steps: Sequence[Step[PagedCache]]) -> list[Floats]:
         spans = [range(step.cache.length, step.cache.length + len(step.tokens)) for step in steps]
         feeds: dict[str, ArrayLike] = {
             "input_ids": [token for step in steps for token in step.tokens],
@@ -79,7 +106,3 @@ class PagedDecoder(Decoder[PagedCache]):
             step.cache.length += len(step.tokens)
         ends = accumulate(step.logit_rows for step in steps)
         return [logits[end - step.logit_rows : end] for step, end in zip(steps, ends, strict=True)]
-
-    def close(self) -> None:
-        self._pool.close()
-        del self._runner

@@ -47,7 +47,8 @@ class BlockPool:
                 self._memory.copy(tensor, blocks[-1], tensor, own, 1)
             self.release(blocks[-1:])
             blocks[-1] = own
-        blocks += self._allocate(self.blocks_for(cache.length + count) - len(blocks))
+        if cache.length + count > len(blocks) * self._block_size:
+            blocks += self._allocate(self.blocks_for(cache.length + count) - len(blocks))
 
     def share(self, blocks: Sequence[int]) -> None:
         for block in blocks:

@@ -109,6 +109,12 @@ class Architecture(Protocol):
     def build(self, operations: Operations[T]) -> T:
         """Apply `operations` from the embedding to the logits."""
 
+    def spread(self) -> "Architecture | None":
+        """The same function with few outliers among its activations, which suits rounding them to 8 bits.
+
+        It ties no weights. `None` with adapters, images, or norms after each block.
+        """
+
 
 def require_handled(record: attrs.AttrsInstance, handled: Collection[str], backend: str) -> None:
     """Refuse a record that sets a field outside `handled`, so that a newer model never runs wrongly."""

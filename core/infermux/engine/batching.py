@@ -29,15 +29,15 @@ class BatchingScheduler(Scheduler):
         self._crowded = False  # The decoder's own pool is full: only the oldest query runs.
 
     def advance(self) -> None:
+        if len(self._running) == 1 and self._decode_alone(self._running[0]):
+            return
         super().advance()
         if work := self._pick():
             self._forward(work)
 
     def _ask(self, running: Running) -> Sequence[Query]:
         queries = super()._ask(running)
-        for query in queries:
-            if query.is_prompt:
-                self._prefixes.lend(query, [query.slot for other in self._running for query in other.queries])
+        self._lend_to(queries)
         return queries
 
     def _finish(self, running: Running, error: BaseException | None = None) -> None:
@@ -46,6 +46,29 @@ class BatchingScheduler(Scheduler):
             with suppress(InferenceError):  # The first error is the one to report.
                 self._caches.release(query.slot)  # It may hold the cause, such as NaN.
         super()._finish(running, error)
+
+    def _decode_alone(self, running: Running) -> bool:
+        """Go on with a lone reply, if that is what `running` is. There is nothing to choose then.
+
+        A step leaves the CPU's caches cold, so each line that runs between two steps is slow.
+        """
+        job = running.job
+        if job.cancelled or len(running.queries) != 1 or running.queries[0].logits is None:
+            return False
+        try:
+            running.queries = queries = next(job.steps)
+            if len(queries) != 1 or job.cancelled or not self._caches.decode(queries[0]):
+                self._lend_to(queries)
+        except StopIteration:
+            self._finish(running)
+        except BaseException as error:
+            self._finish(running, error)
+        return True
+
+    def _lend_to(self, queries: Sequence[Query]) -> None:
+        for query in queries:
+            if query.is_prompt:
+                self._prefixes.lend(query, [query.slot for other in self._running for query in other.queries])
 
     def _pick(self) -> list[tuple[Running, Query, int]]:
         by_age = [(r, query) for r in self._running if not r.job.cancelled for query in r.unanswered]

@@ -14,6 +14,8 @@ from infermux.contract.protocols import Floats
 from infermux.contract.results import Feature
 from infermux.engine.history import common_prefix
 
+_FLOAT32 = np.dtype(np.float32)
+
 
 @attrs.frozen
 class ImageRow:
@@ -40,6 +42,8 @@ class Slot:
     #: `[1, vocabulary]` after the latest prompt, which is the first `prompt_length` of `ids`.
     prompt_logits: Floats | None = None
     prompt_length: int = 0
+    #: The `Query.ids` that `ids` were last taken from, and so are the start of.
+    source: list[Key] | None = None
     last_used: int = 0
     #: Its session has closed, and the prefix cache keeps it.
     is_closed: bool = False
@@ -54,6 +58,7 @@ class Query:
     """Asks for the logits after each of the last `rows` of `ids`."""
 
     slot: Slot
+    #: It may grow for a later query, and never changes otherwise.
     ids: list[Key]
     rows: int = 1
     is_prompt: bool = False
@@ -84,6 +89,7 @@ class Caches:
         self.max_tokens = max_tokens
         self.decoder = decoder
         self._failure = f"The {backend} backend failed"
+        self._typed_errors = reraised_as(InferenceError, self._failure)
         self._token_budget = max_bytes // max(1, self.info.cache_bytes_per_token)
         self._short_context = short_context or max_tokens
         #: Those with a cache.
@@ -95,7 +101,7 @@ class Caches:
         slot = query.slot
         slot.last_used = next(self._clock)
         self.choose_context(query)
-        shared = common_prefix(slot.ids, query.ids)
+        shared = len(slot.ids) if slot.source is query.ids else common_prefix(slot.ids, query.ids)
         if (
             query.rows == 1
             and slot.prompt_logits is not None
@@ -139,7 +145,7 @@ class Caches:
 
     def advance(self, work: Sequence[tuple[Query, int]]) -> float:
         """One `forward`, which takes that many more tokens of each query. Gives its seconds."""
-        with reraised_as(InferenceError, self._failure):
+        with self._typed_errors:
             steps = [self._step(query, count) for query, count in work]
             started = time.perf_counter()
             results = self.decoder.forward(steps)
@@ -148,6 +154,26 @@ class Caches:
                 self._accept(query, step, logits)
         return seconds
 
+    def decode(self, query: Query) -> bool:
+        """`advance` a query that only adds a sampled token, or say that it needs `align` or `make_room`."""
+        slot, length, held = query.slot, len(query.ids), 1
+        for other in self.slots:
+            held += len(other.ids)
+        follows = slot.source is query.ids and len(slot.ids) + query.rows == length and query.rows == 1
+        if not follows or held > self._token_budget or length == self._short_context + 1:
+            return False
+        slot.last_used = next(self._clock)
+        step: Step[Any] = Step(cache=slot.cache, tokens=query.ids[-1:], logit_rows=1)  # type: ignore[arg-type]
+        try:
+            with self._typed_errors:
+                started = time.perf_counter()
+                (logits,) = self.decoder.forward([step])
+                query.runtime_seconds = time.perf_counter() - started
+                self._accept(query, step, logits)
+        except CacheFullError:
+            return False
+        return True
+
     def fork(self, source: Slot, target: Slot, protected: Collection[Slot] = ()) -> None:
         """Give the empty `target` a copy of `source`'s cache where that can be done."""
         assert source.adapter is target.adapter
@@ -155,7 +181,7 @@ class Caches:
             return
         while target.cache is None and self.make_room(len(source.ids), {source, *protected}):
             try:
-                with reraised_as(InferenceError, self._failure):
+                with self._typed_errors:
                     target.cache = source.cache.fork()
             except CacheFullError:
                 if not self.evict_one({source, *protected}):
@@ -174,7 +200,7 @@ class Caches:
         kept = 0
         try:
             if slot.cache is not None and length and Feature.REWIND in self.info.features:
-                with reraised_as(InferenceError, self._failure):
+                with self._typed_errors:
                     kept = slot.cache.truncate(length)
         finally:
             if 0 < kept <= length:
@@ -186,15 +212,16 @@ class Caches:
 
     def release(self, slot: Slot) -> None:
         cache, slot.cache, slot.ids, slot.prompt_logits = slot.cache, None, [], None
+        slot.source = None
         self.slots.discard(slot)
         if cache is not None:
-            with reraised_as(InferenceError, self._failure):
+            with self._typed_errors:
                 cache.close()
 
     def close(self) -> None:
         for slot in list(self.slots):
             self.release(slot)
-        with reraised_as(InferenceError, self._failure):
+        with self._typed_errors:
             self.decoder.close()
         del self.decoder
 
@@ -218,25 +245,27 @@ class Caches:
         end = len(slot.ids) + count
         rows = query.rows if end == len(query.ids) else 0
         keys = query.ids[len(slot.ids) : end]
+        if ImageRow not in map(type, keys):
+            return Step(cache=slot.cache, tokens=keys, logit_rows=rows)  # type: ignore[arg-type]
         images = {at: key.row for at, key in enumerate(keys) if isinstance(key, ImageRow)}
         return Step(
             cache=slot.cache,
             tokens=[key.token_id if isinstance(key, ImageRow) else key for key in keys],
             logit_rows=rows,
-            embeddings=Embeddings(positions=list(images), rows=np.stack(list(images.values())))
-            if images
-            else None,
+            embeddings=Embeddings(positions=list(images), rows=np.stack(list(images.values()))),
         )
 
     def _accept(self, query: Query, step: Step[Cache], logits: Floats) -> None:
         slot = query.slot
         slot.ids += query.ids[len(slot.ids) : len(slot.ids) + len(step.tokens)]
+        slot.source = query.ids
         if step.logit_rows:
             if logits.shape != (expected := (step.logit_rows, self.info.vocab_size)):
                 raise InferenceError(
                     f"{self._failure}: it gave logits of shape {logits.shape}, not {expected}."
                 )
             # The decoder may reuse its buffer, but a transient query is read before the next `forward`.
-            query.logits = np.array(logits, np.float32, copy=None if query.is_transient else True)
+            is_usable = query.is_transient and logits.dtype is _FLOAT32
+            query.logits = logits if is_usable else np.array(logits, _FLOAT32)
             if query.is_prompt:
                 slot.prompt_logits, slot.prompt_length = query.logits, len(slot.ids)

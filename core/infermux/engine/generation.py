@@ -90,7 +90,7 @@ class Writer(ABC):
 
     def __init__(self, plan: Plan, index: int) -> None:
         self.finished = False
-        self.count = 0
+        self.count = self._appended = 0
         self._plan = plan
         self._gate = StopGate(plan.request.stop)
         self._reader = ReplyReader(plan.format, plan.history.open_text)
@@ -105,7 +105,7 @@ class Writer(ABC):
 
     @abstractmethod
     def step(self, report: Report) -> float:
-        """Get a token and `_append` it. Gives the seconds that the runtime took."""
+        """Get a token, `count` it, and `_append` it by the next hand-over. Gives the seconds that the runtime took."""
 
     @abstractmethod
     def close(self) -> None: ...
@@ -116,8 +116,8 @@ class Writer(ABC):
             self._delta = Delta(index=self._delta.index)
 
     def _append(self, token: int, text: str, *, settled: bool = True, is_end: bool = False) -> None:
-        self.count += 1
-        is_over = is_end or self.count == self._plan.max_new_tokens
+        self._appended += 1
+        is_over = is_end or self._appended == self._plan.max_new_tokens
         parts = self._reader.push(text, is_over=is_over, is_whole=is_end)
         self._held.append(_Held(token, text, parts.reasoning))
         self._take(
@@ -171,18 +171,25 @@ def generate(job: Job[Report], *, start: Callable[[Report], Start], steps_per_sy
 
     try:
         while True:
-            yield [query for writer in live for query in writer.ask()]
-            before = sum(writer.count for writer in live)
-            in_runtime = sum(writer.step(report) for writer in live)
+            queries: list[Query] = []
+            for writer in live:
+                queries += writer.ask()
+            yield queries
+            is_first, tokens, in_runtime, unfinished = not live[0].count, 0, 0.0, []
+            for writer in live:
+                before = writer.count
+                in_runtime += writer.step(report)
+                tokens += writer.count - before
+                if not writer.finished:
+                    unfinished.append(writer)
             now = time.perf_counter()
-            tokens = sum(writer.count for writer in live) - before
             report.steps.append(((now - started) * 1000, in_runtime * 1000, tokens))
             started = now
-            if not (live := [writer for writer in live if not writer.finished]):
+            if not (live := unfinished):
                 return
-            if steps_per_sync and (len(report.steps) == steps_per_sync or not before):
+            if steps_per_sync and (len(report.steps) == steps_per_sync or is_first):
                 hand_over()
-            while job.is_ahead:
+            while steps_per_sync and job.is_ahead:
                 yield ()
                 started = time.perf_counter()  # That wait was the caller's time.
     finally:

@@ -32,7 +32,10 @@ class Scheduler:
         self._running.append(Running(job))
 
     def has_work(self) -> bool:
-        return any(r.job.cancelled or r.queries or not r.job.is_ahead for r in self._running)
+        for running in self._running:
+            if running.queries or running.job.cancelled or not running.job.is_ahead:
+                return True
+        return False
 
     def advance(self) -> None:
         """Let each job take in its answers and ask again."""

@@ -118,6 +118,7 @@ class TextWriter(Writer):
         started = time.perf_counter()
         text = next(self._pieces, None)
         seconds = time.perf_counter() - started
+        self.count += 1
         self._append(0, text or "", is_end=text is None)  # The end counts as a token, as on every backend.
         return seconds
 

@@ -16,6 +16,10 @@ from infermux.text.detokenizer import Detokenizer
 from infermux.text.encoding import decoder_with, encode_after
 
 
+# Text is made several times as fast for a run of tokens as for one, since a step leaves the CPU's caches cold.
+_MOST_UNSPELT = 32
+
+
 @attrs.frozen
 class Speculation:
     drafter: Drafter
@@ -42,6 +46,8 @@ class TokenWriter(Writer):
         self._speculation = speculation
         self._drafts: Sequence[int] = ()
         self._asked_at = 0.0
+        self._unspelt: list[int] = []
+        self._end_ids = () if plan.request.ignore_eos else history.tokenizer.eos_ids
         self._is_first = index == 0
         self._slot = prompt.slot if self._is_first else Slot(adapter=prompt.slot.adapter)
         self._ids, self._keys = list(history.ids), list(prompt.ids)
@@ -60,8 +66,9 @@ class TokenWriter(Writer):
     def ask(self) -> list[Query]:
         if not self.count:
             return [self._query] if self._is_first else []
-        self._asked_at = time.perf_counter()
-        self._drafts = self._propose()
+        if self._speculation:
+            self._asked_at = time.perf_counter()
+            self._drafts = self._propose(self._speculation)
         keys = [*self._keys, *self._drafts] if self._drafts else self._keys
         self._query = Query(
             self._slot, keys, rows=len(self._drafts) + 1, is_transient=self._plan.request.num_responses == 1
@@ -76,8 +83,8 @@ class TokenWriter(Writer):
                 self._caches.fork(query.slot, self._slot)
         assert query.logits is not None
         accepted = 0
-        for row, draft in zip(query.logits, [*self._drafts, None], strict=True):
-            is_right = self._write(row, report) == draft
+        for row, draft in enumerate((*self._drafts, None)):
+            is_right = self._write(query.logits[row], report) == draft
             accepted += is_right
             if self.finished or not is_right:
                 break
@@ -91,21 +98,23 @@ class TokenWriter(Writer):
             self._speculation.pace.record(drafted=drafted, accepted=accepted, seconds=seconds)
         return query.runtime_seconds if query.slot is self._slot else 0.0
 
+    def hand_over(self, report: Report) -> None:
+        self._spell(report)
+        super().hand_over(report)
+
     def close(self) -> None:
         if self._speculation:
             self._speculation.drafter.close()
         if not self._is_first:
             self._caches.release(self._slot)
 
-    def _propose(self) -> Sequence[int]:
-        if self._speculation is None:
-            return ()
+    def _propose(self, speculation: Speculation) -> Sequence[int]:
         most = min(
-            self._speculation.pace.length,
+            speculation.pace.length,
             self._plan.max_new_tokens - self.count - 1,
             self._caches.room_in_context(len(self._ids)),
         )
-        return self._speculation.drafter.propose(self._ids, self._sampler, most) if most else ()
+        return speculation.drafter.propose(self._ids, self._sampler, most) if most else ()
 
     def _write(self, logits: Floats, report: Report) -> int:
         request, constraint = self._plan.request, self._constraint
@@ -117,13 +126,23 @@ class TokenWriter(Writer):
         if constraint:
             constraint.advance(token)
 
-        started = time.perf_counter()
-        is_end = token in self._tokenizer.eos_ids and not request.ignore_eos
-        text = self._detokenizer.flush() if is_end else self._detokenizer.push(token)
-        is_end = is_end or bool(constraint and constraint.is_over)
-        self._append(token, text, settled=is_end or self._detokenizer.settled, is_end=is_end)
-        report.detokenization += (time.perf_counter() - started) * 1000
+        self.count += 1
+        self._unspelt.append(token)
+        is_end = token in self._end_ids or bool(constraint and constraint.is_over)
+        may_end = is_end or request.stop or self.count == self._plan.max_new_tokens
+        if may_end or len(self._unspelt) == _MOST_UNSPELT:
+            self._spell(report, is_end=is_end)
         return token
+
+    def _spell(self, report: Report, *, is_end: bool = False) -> None:
+        """Turn the waiting tokens into text. If `is_end`, the last of them ends the reply."""
+        started, detokenizer = time.perf_counter(), self._detokenizer
+        tokens, self._unspelt = self._unspelt, []
+        for number, token in enumerate(tokens, 1):
+            ends = is_end and number == len(tokens)
+            text = detokenizer.flush() if token in self._end_ids else detokenizer.push(token)
+            self._append(token, text, settled=ends or detokenizer.settled, is_end=ends)
+        report.detokenization += (time.perf_counter() - started) * 1000
 
     def _encode(self, remainder: str, hidden: int) -> list[int]:
         return encode_after(self._tokenizer, self._ids[-hidden - 1], remainder, special=False)

@@ -54,8 +54,9 @@ class Sampler:
         if temperature := self._options.temperature:
             token = self._draw(logits, token, temperature)
         self._draws += 1
-        self._seen.add(token)
-        self._reply_counts[token] += 1
+        if self._repeats or self._counts:
+            self._seen.add(token)
+            self._reply_counts[token] += 1
         return token
 
     @np.errstate(over="ignore", under="ignore")  # Extreme options reach -inf, which only rules a token out.

@@ -2,12 +2,15 @@
 
 from typing import TypeVar
 
+import attrs
 import numpy as np
 
-from infermux.contract.operations import Activation, Attention, Linear, Norm, Operations
+from infermux.contract.operations import Activation, Attention, Linear, Matrix, Norm, Operations
+from infermux.contract.protocols import Floats
 from infermux.models.architectures.blueprint import Blueprint, Projection
 from infermux.models.architectures.sensitivity import sensitive_matrices
 from infermux.models.checkpoint import Checkpoint
+from infermux.models.spreading import spread_weights
 
 T = TypeVar("T")
 
@@ -29,14 +32,20 @@ class Transformer:
     def build(self, operations: Operations[T]) -> T:
         blueprint = self._blueprint
         table = self._table(f"{blueprint.body}.embed_tokens")
-        x = operations.embedding(table.weight)
+        x = operations.embedding(self._embeddings(table.weight))
         if blueprint.sees_images:
             x = operations.replace_rows(x)
         for index in range(len(blueprint.layers)):
             x = self._layer(operations, x, index)
         head = table if blueprint.tied_embeddings else self._table(blueprint.head)
         self._checkpoint.require_all_used(f"{blueprint.body}.layers.")
-        return operations.linear(operations.norm(x, self._input_norm(f"{blueprint.body}.norm")), head)
+        return self._read(operations, x, f"{blueprint.body}.norm", head)
+
+    def spread(self) -> "Transformer | None":
+        # Each of these would meet the stream as it is.
+        if self._lora_ranks or self._blueprint.sees_images or self._blueprint.output_norms:
+            return None
+        return SpreadTransformer(self._blueprint, self._checkpoint, ())
 
     def _layer(self, operations: Operations[T], x: T, index: int) -> T:
         blueprint = self._blueprint
@@ -47,20 +56,23 @@ class Transformer:
                 y = operations.norm(y, self._norm(f"{name}.{norm}", gain=1 / blueprint.embedding_scale))
             return operations.add(x, y)
 
-        y = operations.norm(x, self._input_norm(f"{name}.input_layernorm"))
-        y = operations.linear(y, self._linear(projections.qkv))
+        y = self._read(operations, x, f"{name}.input_layernorm", self._linear(projections.qkv))
         y = operations.attention(y, self._attention(index))
         if index == len(blueprint.layers) - 1:  # No later attention needs the other rows.
             x, y = operations.wanted_rows(x), operations.wanted_rows(y)
-        y = operations.linear(y, self._linear(projections.output))
+        y = operations.linear(y, self._writer(self._linear(projections.output)))
         x = join(x, y, "post_attention_layernorm")
 
         norm = "pre_feedforward_layernorm" if blueprint.output_norms else "post_attention_layernorm"
-        y = operations.norm(x, self._input_norm(f"{name}.{norm}"))
-        y = operations.linear(y, self._linear(projections.gate_up))
+        y = self._read(operations, x, f"{name}.{norm}", self._linear(projections.gate_up))
         y = operations.activation(y, Activation(function=blueprint.activation, size=projections.down.inputs))
-        y = operations.linear(y, self._linear(projections.down))
+        y = operations.linear(y, self._writer(self._linear(projections.down)))
         return join(x, y, "post_feedforward_layernorm")
+
+    def _read(self, operations: Operations[T], x: T, norm_name: str, linear: Linear) -> T:
+        norm = self._norm(norm_name, input_gain=1 / self._blueprint.embedding_scale)
+        norm, linear = self._reader(norm, linear)
+        return operations.linear(operations.norm(x, norm), linear)
 
     def _attention(self, index: int) -> Attention:
         blueprint, layer = self._blueprint, self._blueprint.layers[index]
@@ -99,9 +111,6 @@ class Transformer:
             lora_rank=projection.lora_rank(self._lora_ranks),
         )
 
-    def _input_norm(self, name: str) -> Norm:
-        return self._norm(name, input_gain=1 / self._blueprint.embedding_scale)
-
     def _norm(self, name: str, *, size: int | None = None, gain: float = 1, input_gain: float = 1) -> Norm:
         blueprint = self._blueprint
         weight = self._checkpoint.vector(f"{name}.weight", size or blueprint.hidden_size)
@@ -109,3 +118,39 @@ class Transformer:
             weight=(weight + np.float32(blueprint.norm_offset)) * np.float32(gain),
             epsilon=blueprint.norm_epsilon * input_gain**2,
         )
+
+    # What meets the residual stream.
+
+    def _embeddings(self, table: Matrix) -> Matrix:
+        return table
+
+    def _reader(self, norm: Norm, linear: Linear) -> tuple[Norm, Linear]:
+        return norm, linear
+
+    def _writer(self, linear: Linear) -> Linear:
+        return linear
+
+
+class SpreadTransformer(Transformer):
+    """The stream is kept times a Hadamard matrix, which costs nothing at run time.
+
+    That leaves each row's length as it is, so a norm still works once its weights are moved into the matrix
+    that reads it. The head then differs from the embeddings, even where the checkpoint ties them.
+    """
+
+    def _embeddings(self, table: Matrix) -> Matrix:
+        return attrs.evolve(table, name=f"{table.name}, spread", load=lambda: spread_weights(table.load()))
+
+    def _reader(self, norm: Norm, linear: Linear) -> tuple[Norm, Linear]:
+        def load() -> Floats:
+            weights = linear.weight.load()
+            weights *= norm.weight
+            return spread_weights(weights)
+
+        plain_norm = attrs.evolve(norm, weight=np.ones_like(norm.weight))
+        return plain_norm, attrs.evolve(linear, weight=attrs.evolve(linear.weight, load=load))
+
+    def _writer(self, linear: Linear) -> Linear:
+        weight = attrs.evolve(linear.weight, load=lambda: spread_weights(linear.weight.load().T).T)
+        bias = None if linear.bias is None else spread_weights(linear.bias[None])[0]
+        return attrs.evolve(linear, weight=weight, bias=bias)
