@@ -1,7 +1,8 @@
 """Runs any decoder-only ONNX graph with a KV cache."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -14,6 +15,7 @@ from infermux_onnxruntime.feeds import Array, adapter_feeds, step_feeds
 from infermux_onnxruntime.in_place_cache import InPlaceCache
 from infermux_onnxruntime.provider import Provider
 from infermux_onnxruntime.runtime import ort
+from infermux_onnxruntime.shelf import Shelves
 from infermux_onnxruntime.survey import Survey
 
 
@@ -26,16 +28,16 @@ class OnnxDecoder(Decoder[OnnxCache]):
         self._provider = provider
         self._survey = survey
         in_place = survey.appends_in_place and provider.appends_in_place
-        on_host = InPlaceCache if in_place else ConcatenatingCache
+        on_host = partial(InPlaceCache, Shelves(survey.cache)) if in_place else ConcatenatingCache
         on_device = InPlaceDeviceCache if in_place else ConcatenatingDeviceCache
-        self._cache_type = on_device if provider.memory else on_host
+        self._make_cache: Callable[..., OnnxCache] = on_device if provider.memory else on_host
         self._no_adapter = adapter_feeds(survey.adapter_inputs, None)
         self._adapters: WeakKeyDictionary[Adapter, dict[str, Array]] = WeakKeyDictionary()
         features = {
             Feature.FORK: True,
             Feature.REWIND: True,
             Feature.MULTI_ROW_LOGITS: survey.has_all_rows,
-            Feature.BATCH: survey.takes_batches and self._cache_type is InPlaceCache,
+            Feature.BATCH: survey.takes_batches and in_place and not provider.memory,
             Feature.INPUT_EMBEDDINGS: "embeddings" in survey.inputs,
             Feature.LORA: bool(survey.adapter_inputs),
         }
@@ -54,7 +56,7 @@ class OnnxDecoder(Decoder[OnnxCache]):
         if spec.adapter and spec.adapter not in self._adapters:
             self._adapters[spec.adapter] = adapter_feeds(self._survey.adapter_inputs, spec.adapter)
         feeds = self._adapters[spec.adapter] if spec.adapter else self._no_adapter
-        return self._cache_type(self._session, self._provider, self._survey.cache, spec, feeds)
+        return self._make_cache(self._session, self._provider, self._survey.cache, spec, feeds)
 
     def forward(self, steps: Sequence[Step[OnnxCache]]) -> list[Floats]:
         if len(steps) == 1 and (logits := steps[0].cache.repeat(steps[0])) is not None:
@@ -73,7 +75,7 @@ class OnnxDecoder(Decoder[OnnxCache]):
 
     def close(self) -> None:
         with self._provider.lock:
-            del self._session
+            del self._session, self._make_cache
 
     def _batches(self, steps: Sequence[Step[Any]]) -> Iterator[list[Step[Any]]]:
         """Steps of one token share a run if they share an adapter. Longer ones are bound by arithmetic."""

@@ -11,7 +11,7 @@ from infermux.plugin import Step
 from infermux_onnxruntime.binding import HostBinding
 from infermux_onnxruntime.cache import OnnxCache, capacity_for
 from infermux_onnxruntime.feeds import Array
-from infermux_onnxruntime.shelf import Shelf
+from infermux_onnxruntime.shelf import Shelf, Shelves
 
 _FEWEST_SHARED_SLOTS = 16
 
@@ -31,8 +31,14 @@ class InPlaceCache(OnnxCache):
     _binding: HostBinding | None = None
     _bound_slots = 0
 
+    def __init__(self, shelves: Shelves, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._shelves = shelves
+
     def run(self, feeds: Mapping[str, Array], count: int) -> Array:
-        if self._home is None or self.length + count > self._home.shelf.capacity:
+        if self._home is None:
+            self._settle(_Home(self._shelves.for_prompt(capacity_for(count, self.spec.max_tokens))), 0)
+        elif self.length + count > self._home.shelf.capacity:
             self._move(self._own_home(self.length + count), 0)
         logits = self._bind(1).run(feeds)
         self.length += count
@@ -68,6 +74,8 @@ class InPlaceCache(OnnxCache):
             del self._home.occupants[self.slot]
             if self._home.occupants:
                 self._home.shelf.discard(self.slot)
+            else:
+                self._shelves.give_back(self._home.shelf)
         self._home, self._binding = None, None
 
     @staticmethod
@@ -86,7 +94,7 @@ class InPlaceCache(OnnxCache):
             home = max(homes, key=homes.__getitem__)
         else:
             slots = min(most_slots, max(_FEWEST_SHARED_SLOTS, 2 * count))
-            home = _Home(Shelf(first._tensors, slots, capacity_for(needed, first.spec.max_tokens)))
+            home = _Home(first._shelves.for_copies(slots, capacity_for(needed, first.spec.max_tokens)))
         held = {cache.slot for cache in caches if cache._home is home}
         runs = (range(start, start + count) for start in range(home.shelf.slots - count + 1))
         # Each of `held` in the run saves a move, and any other occupant costs one.
@@ -98,7 +106,7 @@ class InPlaceCache(OnnxCache):
             cache._move(home, slot)
 
     def _own_home(self, needed: int) -> _Home:
-        return _Home(Shelf(self._tensors, 1, capacity_for(needed, self.spec.max_tokens)))
+        return _Home(self._shelves.for_copies(1, capacity_for(needed, self.spec.max_tokens)))
 
     def _move(self, home: _Home, slot: int) -> None:
         if self._home:

@@ -11,6 +11,7 @@ from infermux_onnxruntime.survey import CacheTensor
 
 # What Python has no constant for.
 _UNNAMED_ADVICE = {"MADV_POPULATE_WRITE": 23} if sys.platform == "linux" else {}
+_MOST_SPARE_BYTES = 64 << 20
 
 
 class Shelf:
@@ -19,14 +20,16 @@ class Shelf:
     Pages that no token has touched take no memory, so a short sequence beside a long one wastes none.
     """
 
-    def __init__(self, tensors: Sequence[CacheTensor], slots: int, capacity: int) -> None:
+    def __init__(
+        self, tensors: Sequence[CacheTensor], slots: int, capacity: int, *, huge: bool = False
+    ) -> None:
+        """Attention reads `huge` pages faster, but they fill in unused room, and are slow to come by."""
         self.slots = slots
         self.capacity = capacity
         sizes = [slots * capacity * tensor.bytes_per_token for tensor in tensors]
         self._offsets = np.cumsum([0, *(size + -size % mmap.PAGESIZE for size in sizes)]).tolist()
         self._memory = mmap.mmap(-1, self._offsets[-1], access=mmap.ACCESS_COPY)
-        # Huge pages would fill in unused room, and a virtual machine can be slow to supply them for a fork.
-        self._advise("MADV_NOHUGEPAGE", 0, self._offsets[-1])
+        self._advise("MADV_HUGEPAGE" if huge else "MADV_NOHUGEPAGE", 0, self._offsets[-1])
         self.arrays = [
             np.ndarray((slots, tensor.heads, capacity, tensor.head_size), tensor.dtype, self._memory, offset)
             for tensor, offset in zip(tensors, self._offsets, strict=False)
@@ -63,3 +66,25 @@ class Shelf:
         if start < end and (code := getattr(mmap, advice, _UNNAMED_ADVICE.get(advice))) is not None:
             with suppress(OSError):  # An older kernel.
                 self._memory.madvise(code, start, end - start)
+
+
+class Shelves:
+    """Makes a decoder's shelves. It keeps a small one for the next sequence, since new pages take time."""
+
+    def __init__(self, tensors: Sequence[CacheTensor]) -> None:
+        self._tensors = tensors
+        self._most_spare_tokens = _MOST_SPARE_BYTES // sum(tensor.bytes_per_token for tensor in tensors)
+        self._spare: Shelf | None = None
+
+    def for_prompt(self, capacity: int) -> Shelf:
+        spare, self._spare = self._spare, None
+        if spare and capacity <= spare.capacity <= 2 * capacity:
+            return spare
+        return Shelf(self._tensors, 1, capacity, huge=True)
+
+    def for_copies(self, slots: int, capacity: int) -> Shelf:
+        return Shelf(self._tensors, slots, capacity)
+
+    def give_back(self, shelf: Shelf) -> None:
+        if shelf.slots == 1 and shelf.capacity <= self._most_spare_tokens:
+            self._spare = shelf
