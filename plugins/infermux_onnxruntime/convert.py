@@ -9,7 +9,7 @@ from infermux_onnxruntime.survey import save_survey
 
 MODEL_FILE = "model.onnx"
 # Raise this whenever `operations` would build another graph.
-_GRAPH_VERSION = "6"
+_GRAPH_VERSION = "7"
 
 
 def convert(request: LoadRequest) -> Path:

@@ -20,7 +20,7 @@ from infermux.plugin import (
 from infermux_onnxruntime.writer import MICROSOFT, GraphWriter
 
 # Larger blocks are faster, and less exact: int8 activations get one scale for each block too.
-_SMALL_BLOCK, _LARGE_BLOCK = 32, 64
+_SMALL_BLOCK, _LARGE_BLOCK, _LARGEST_BLOCK = 32, 64, 128
 #: `MatMulNBits`' accuracy level for each type of activations.
 ACCURACY_LEVELS = {"float32": 1, "float16": 2, "int8": 4}
 
@@ -85,6 +85,8 @@ class QuantizedMatrix:
             and not self._inputs % _LARGE_BLOCK
         )
         self._block_size = _LARGE_BLOCK if large else _SMALL_BLOCK
+        if recipe.is_spread and self._inputs > matrix.shape[0] and not self._inputs % _LARGEST_BLOCK:
+            self._block_size = _LARGEST_BLOCK  # Long rows average their errors out.
         self._attributes = {
             "N": matrix.shape[0],
             "K": matrix.shape[1],
