@@ -9,7 +9,6 @@ import time
 from pathlib import Path
 from typing import Any
 
-from harness import MODEL as MODEL
 from harness import Trial
 
 PROSE = Path(__file__).parents[1] / "tests/data/prose.txt"
@@ -75,12 +74,14 @@ def on_onnxruntime_genai(prompt: list[int], folder: Path, threads: int) -> Trial
     return trial
 
 
-def on_openvino_genai(prompt: list[int], folder: Path, threads: int, attention: str) -> Trial:
+def on_openvino_genai(
+    prompt: list[int], folder: Path, threads: int, attention: str, **properties: Any
+) -> Trial:
     import numpy as np
     import openvino
     import openvino_genai as genai
 
-    properties: dict[str, Any] = {"INFERENCE_NUM_THREADS": threads, "ATTENTION_BACKEND": attention}
+    properties |= {"INFERENCE_NUM_THREADS": threads, "ATTENTION_BACKEND": attention}
     if attention == "PA":  # Or it would find the repeated prompt in its prefix cache.
         properties["scheduler_config"] = genai.SchedulerConfig()
         properties["scheduler_config"].enable_prefix_caching = False

@@ -26,6 +26,14 @@ def vendors_of(backend: str, model: str, prompt: list[int], threads: int) -> Con
     return {}
 
 
+def with_our_cache(backend: str, model: str, prompt: list[int], threads: int) -> Contenders:
+    """openvino-genai rounds its KV cache to 8 bits, unless it is told to keep 16 as we do."""
+    if backend != "openvino":
+        return {}
+    paged = partial(on_openvino_genai, prompt, intel_export(model), threads, "PA")
+    return {"openvino-genai, paged, float16 cache": partial(paged, KV_CACHE_PRECISION="f16")}
+
+
 def llama_cpp(model: str, prompt: list[int], threads: int) -> Contenders:
     return {
         f"llama.cpp Q8_0, {name} attention": partial(on_llama_cpp, prompt, gguf_export(model), threads, flash)

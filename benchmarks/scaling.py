@@ -38,7 +38,7 @@ def _first_request(set_up: Callable[[], Trial], spawned: float) -> dict[str, flo
 
 
 def main() -> None:
-    from peers import vendors_of  # Each new process imports this file.
+    from peers import vendors_of, with_our_cache  # Each new process imports this file.
 
     parser = common_flags(__doc__, rounds=3)
     parser.add_argument("--factor", type=int, default=10, help="of the long prompt's length")
@@ -51,6 +51,7 @@ def main() -> None:
         for backend in arguments.backends:
             ours = partial(on_infermux, prompt, model=model, backend=backend, weights="int8", threads=threads)
             contenders |= {f"infermux `{backend}`": ours, **vendors_of(backend, model, prompt, threads)}
+            contenders |= with_our_cache(backend, model, prompt, threads)
         trials = {name: partial(in_new_process, set_up) for name, set_up in contenders.items()}
         # The one round of warming up converts the model, and reads its files.
         results.append(alternate(trials, arguments.rounds, warm_ups=0 if results else 1))

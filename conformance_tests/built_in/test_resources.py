@@ -79,7 +79,7 @@ def test_one_thread_under_a_quota_of_one(backend):
 def test_conversion_holds_one_tensor_at_a_time(runtime, tmp_path):
     code = """
         from infermux.loading import config, load, registry
-        folder = load.convert(config.read_config(None, settings), registry.Registry.installed())
+        folder, _ = load.convert(config.read_config(None, settings), registry.Registry.installed())
         print([peak(), sum(path.stat().st_size for path in folder.iterdir())])
     """
     (small_peak, small_output), (large_peak, large_output) = (

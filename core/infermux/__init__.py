@@ -3,6 +3,8 @@
 This module and `infermux.plugin` are the public ones; the rest may change in any release.
 """
 
+from typing import TYPE_CHECKING
+
 from infermux.contract.errors import (
     BackendUnavailableError,
     CacheFullError,
@@ -42,17 +44,32 @@ from infermux.contract.results import (
 from infermux.contract.vision import Picture
 from infermux.loading.load import load
 from infermux.loading.pipelines import load_painter, load_speaker, load_transcriber
-from infermux.pipelines.diffusion import ImageGenerationPerfMetrics, Painter, Painting
-from infermux.pipelines.speech import Speaker, Speech, Text2SpeechPerfMetrics
-from infermux.pipelines.whisper import (
-    Segment,
-    Transcriber,
-    Transcript,
-    WhisperPerfMetrics,
-    WhisperTextStreamer,
-    Word,
-)
 from infermux.text.streamer import TextStreamer
+
+if TYPE_CHECKING:
+    from infermux.pipelines.diffusion import ImageGenerationPerfMetrics, Painter, Painting
+    from infermux.pipelines.speech import Speaker, Speech, Text2SpeechPerfMetrics
+    from infermux.pipelines.whisper import (
+        Segment,
+        Transcriber,
+        Transcript,
+        WhisperPerfMetrics,
+        WhisperTextStreamer,
+        Word,
+    )
+else:
+
+    def __getattr__(name: str) -> object:
+        """A program that only chats need not wait for the other pipelines' imports."""
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from infermux.pipelines import diffusion, speech, whisper
+
+        return next(getattr(part, name) for part in (diffusion, speech, whisper) if name in part.__all__)
+
+    def __dir__() -> list[str]:
+        return __all__
+
 
 __all__ = [
     "BackendUnavailableError",

@@ -32,6 +32,7 @@ class HostBinding(Binding):
 
     _feeds: Mapping[str, Array] = {}
     _logits: Array
+    _row: Array
     #: Whether the last run took one token of one sequence, so that `decode` can follow it.
     is_decoding = False
 

@@ -14,6 +14,7 @@ from infermux_onnxruntime.feeds import Array
 from infermux_onnxruntime.shelf import Shelf, Shelves
 
 _FEWEST_SHARED_SLOTS = 16
+_FULL_STEP = 128
 
 
 @attrs.define(eq=False)
@@ -39,7 +40,8 @@ class InPlaceCache(OnnxCache):
         if self._home is None:
             self._settle(_Home(self._shelves.for_prompt(capacity_for(count, self.spec.max_tokens))), 0)
         elif self.length + count > self._home.shelf.capacity:
-            self._move(self._own_home(self.length + count), 0)
+            is_long_prompt = count >= _FULL_STEP  # More of it is likely to follow, and each move takes time.
+            self._move(self._own_home((self.length + count) * (2 if is_long_prompt else 1)), 0)
         logits = self._bind(1).run(feeds)
         self.length += count
         return logits

@@ -36,10 +36,8 @@ class WebGpuProvider(Provider):
         return "" if cls.find() else "WebGPU needs the webgpu extra. Run: pip install onnxruntime-ep-webgpu"
 
     def confirm(self, allow_emulation: bool) -> None:
-        from infermux_onnxruntime.probe import (
-            SHORT_STEP_TOKENS,
-            long_steps_are_right,
-        )  # onnx is slow to import.
+        # onnx is slow to import.
+        from infermux_onnxruntime.probe import SHORT_STEP_TOKENS, long_steps_are_right
 
         if sys.platform == "linux":
             self._confirm_vulkan(allow_emulation)

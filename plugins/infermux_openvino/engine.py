@@ -29,8 +29,10 @@ _INPUTS = {"input_ids", "attention_mask", "position_ids", "beam_idx"}
 class OpenVINOEngine(DecoderEngine):
     def __init__(self, request: LoadRequest) -> None:
         path = request.model.path if request.model.format == "openvino" else convert(request) / MODEL_FILE
-        assets = read_text_assets(request.model)
-        super().__init__(request, lambda: _open_decoder(path, request, assets.window), assets)
+        assets = read_text_assets(request.model) if request.device.kind == "npu" else None  # For its window.
+        super().__init__(
+            request, lambda: _open_decoder(path, request, assets.window if assets else None), assets
+        )
 
 
 def _open_decoder(path: Path, request: LoadRequest, window: int | None) -> Decoder[Any]:

@@ -41,9 +41,8 @@ class OpenVINOOperations:
         self.layers = AttentionLayers(self._ids)
 
     def embedding(self, table: Matrix) -> ov.Output:
-        node, is_spread = self._store.get(
-            table, few_rows=True
-        )  # A lookup is cheap, and the head may share it.
+        # A lookup is cheap, and the head may share it.
+        node, is_spread = self._store.get(table, few_rows=True)
         rows = ops.gather(node, self._ids, 0).output(0)
         return spread(rows) if is_spread else rows
 

@@ -1,31 +1,10 @@
+"""What the registry sees."""
+
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from infermux.plugin import (
-    Backend,
-    DecoderEngine,
-    Device,
-    Graph,
-    LoadRequest,
-    UnsupportedFeatureError,
-    read_architecture,
-    require_activations,
-    require_convertible,
-)
-from infermux_reference.decoder import ReferenceDecoder
-from infermux_reference.operations import NumpyOperations
-
-
-class ReferenceEngine(DecoderEngine):
-    def __init__(self, request: LoadRequest) -> None:
-        if (weights := request.settings.weights) not in ("auto", "float32"):
-            raise UnsupportedFeatureError(f"The reference backend has only float32 weights, not {weights}.")
-        require_activations(request, "float32", ("float32",))
-        architecture = read_architecture(request)
-        program = NumpyOperations()
-        architecture.build(program)
-        super().__init__(request, lambda: ReferenceDecoder(program, architecture.vocab_size, request.threads))
+from infermux.plugin import Backend, Device, Engine, Graph, LoadRequest, require_convertible
 
 
 class ReferenceBackend(Backend):
@@ -40,10 +19,12 @@ class ReferenceBackend(Backend):
     def check_checkpoint(self, name: str, config: Mapping[str, Any]) -> None:
         require_convertible(name, config, "Export it for another backend.")
 
-    def create_engine(self, request: LoadRequest) -> ReferenceEngine:
+    def create_engine(self, request: LoadRequest) -> Engine:
+        from infermux_reference.engine import ReferenceEngine
+
         return ReferenceEngine(request)
 
     def load_graph(self, request: LoadRequest, path: Path) -> Graph:
-        from infermux_reference.graph import ReferenceGraph  # onnx is slow to import.
+        from infermux_reference.graph import ReferenceGraph
 
         return ReferenceGraph(path, request.threads)

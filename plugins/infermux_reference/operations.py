@@ -47,9 +47,8 @@ class NumpyOperations:
         values: dict[int, Floats] = {}
         for index, (function, inputs) in enumerate(self._program):
             result = function(context, *(values[i] for i in inputs))
-            values = {i: value for i, value in values.items() if self._last_reader[i] > index} | {
-                index: result
-            }
+            values = {i: value for i, value in values.items() if self._last_reader[i] > index}
+            values[index] = result
         return result
 
     def embedding(self, table: Matrix) -> int:

@@ -14,7 +14,6 @@ from infermux.plugin import Device
 from infermux_conformance.checkpoint import write_checkpoint
 from infermux_conformance.probes import Driver
 from infermux_onnxruntime import devices, probe
-from infermux_onnxruntime import engine as engine_module
 from infermux_onnxruntime.provider import CPU, OtherProvider
 from infermux_onnxruntime.runtime import ort
 from infermux_onnxruntime.webgpu import WebGpuProvider
@@ -98,14 +97,14 @@ def test_matmuls_without_a_kernel_are_refused_by_name(load, webgpu, ready_made):
 def test_attention_on_the_cpu_is_refused_by_name(webgpu, ready_made, monkeypatch):
     graph = onnx.load(ready_made / "model.onnx", load_external_data=False).graph
     names = "\n".join(node.name for node in graph.node if node.op_type == "GroupQueryAttention")
-    session_options = engine_module.session_options
+    session_options = ort.SessionOptions
 
-    def without_attention(request):
-        options = session_options(request)
+    def without_attention():
+        options = session_options()
         options.add_session_config_entry("ep.webgpuexecutionprovider.forceCpuNodeNames", names)
         return options
 
-    monkeypatch.setattr(engine_module, "session_options", without_attention)
+    monkeypatch.setattr(ort, "SessionOptions", without_attention)
     with pytest.raises(UnsupportedFeatureError, match=r"not on webgpu: 2 GroupQueryAttention\. Load"):
         webgpu(model=ready_made)
 

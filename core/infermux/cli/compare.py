@@ -5,9 +5,10 @@ from typing import Annotated, Any
 
 import typer
 
-from infermux.cli.flags import JsonFlag, SystemFlag, with_settings
+from infermux.cli.flags import JsonFlag, RawFlag, SystemFlag, with_settings
 from infermux.cli.measuring.contenders import BackendsFlag, name_contenders
-from infermux.cli.terminal import open_engine, read_prompt, utf8_text
+from infermux.cli.run import add_prompt
+from infermux.cli.terminal import open_engine, read_prompt
 from infermux.contract.errors import ConfigError
 from infermux.contract.fields import parse
 from infermux.contract.protocols import Engine
@@ -27,7 +28,7 @@ def compare(
     request: dict[str, Any],
     backends: BackendsFlag = None,
     system: SystemFlag = None,
-    raw: Annotated[bool, typer.Option("--raw", help="Continue the text, without the chat template.")] = False,
+    raw: RawFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Show the first token at which two backends' replies differ."""
@@ -46,12 +47,7 @@ def compare(
     for contender in contenders:  # One at a time, so that a model need fit in memory only once.
         with open_engine(contender.configured(config)) as engine:
             session = engine.create_session(seed=seed)
-            if system is not None:
-                session.add_message("system", utf8_text(system))
-            if raw:
-                session.add_query_chunk(text)
-            else:
-                session.add_message("user", text)
+            add_prompt(session, text, system, raw=raw)
             replies.append(_described(engine, session.predict(**_DEFAULTS | request)))
     outcome = _outcome(*replies) | {"seed": seed}
     print(json.dumps(outcome, ensure_ascii=False) if as_json else _as_text(outcome))

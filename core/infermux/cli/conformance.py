@@ -43,16 +43,6 @@ def conformance(
     # In an empty folder with empty settings, so that no project's own pytest set-up takes part.
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "pytest.ini").touch()
-        command = [
-            sys.executable,
-            "-m",
-            "pytest",
-            "-c",
-            "pytest.ini",
-            "-q",
-            "--tb=short",
-            "-rN",
-            "--pyargs",
-            _SUITE,
-        ]
+        pytest = [sys.executable, "-m", "pytest"]
+        command = [*pytest, "-c", "pytest.ini", "-q", "--tb=short", "-rN", "--pyargs", _SUITE]
         raise typer.Exit(subprocess.run([*command, *options], cwd=folder, check=False).returncode)

@@ -29,7 +29,7 @@ def convert(
     if output is not None and output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise ConfigError(f"{output} already holds something. Give --output a new or empty folder.")
     with progress_display() as progress:
-        folder, vision = load.convert_parts(config, Registry.installed(), progress)
+        folder, vision = load.convert(config, Registry.installed(), progress)
     if output is not None:
         with reraised_as(ModelError, f"Cannot write {output}"):
             _copy_whole(folder, vision, output.resolve())

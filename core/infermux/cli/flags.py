@@ -25,6 +25,7 @@ ConfigFlag = Annotated[
     Path | None, typer.Option("--config", help="A TOML file. Default: ./infermux.toml, then the user's own.")
 ]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+RawFlag = Annotated[bool, typer.Option("--raw", help="Continue the text, without the chat template.")]
 SystemFlag = Annotated[str | None, typer.Option(help="A system message.")]
 StatsFlag = Annotated[bool, typer.Option("--stats", help="Print the speed to standard error.")]
 

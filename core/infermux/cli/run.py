@@ -1,18 +1,20 @@
 import json
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 import attrs
 import typer
 
-from infermux.cli.flags import JsonFlag, StatsFlag, SystemFlag, with_settings
+from infermux.cli.flags import JsonFlag, RawFlag, StatsFlag, SystemFlag, with_settings
 from infermux.cli.terminal import open_engine, print_stats, read_prompt, utf8_text
 from infermux.contract.errors import ConfigError
 from infermux.contract.fields import parse
 from infermux.contract.protocols import Engine, Session
 from infermux.contract.results import Response
 from infermux.contract.settings import Request
+from infermux.contract.vision import Picture
 from infermux.loading.config import Config
 from infermux.media.images import read_picture
 
@@ -27,7 +29,7 @@ def run(
     image: Annotated[
         list[Path] | None, typer.Option(help="A picture to show before the prompt. It may be repeated.")
     ] = None,
-    raw: Annotated[bool, typer.Option("--raw", help="Continue the text, without the chat template.")] = False,
+    raw: RawFlag = False,
     stats: StatsFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
@@ -41,12 +43,7 @@ def run(
     text = read_prompt(prompt)
     with open_engine(config) as engine:
         session = engine.create_session()
-        if system is not None:
-            session.add_message("system", utf8_text(system))
-        if raw:
-            session.add_query_chunk(text)
-        else:
-            session.add_message("user", [*pictures, text])
+        add_prompt(session, text, system, pictures, raw=raw)
         if as_json:
             response = session.predict(**request)
             print(json.dumps(_summary(engine, response), ensure_ascii=False))
@@ -54,6 +51,17 @@ def run(
             response = print_reply(session, request)
         if stats:
             print_stats(engine, response)
+
+
+def add_prompt(
+    session: Session, text: str, system: str | None, pictures: Sequence[Picture] = (), *, raw: bool
+) -> None:
+    if system is not None:
+        session.add_message("system", utf8_text(system))
+    if raw:
+        session.add_query_chunk(text)
+    else:
+        session.add_message("user", [*pictures, text])
 
 
 def print_reply(session: Session, request: dict[str, Any]) -> Response:

@@ -6,8 +6,8 @@ import typer
 
 from infermux.cli.flags import StatsFlag, with_pipeline_settings
 from infermux.cli.terminal import note, open_pipeline, utf8_text
-from infermux.contract.errors import ConfigError
 from infermux.contract.fields import parse
+from infermux.contract.files import require_output_file
 from infermux.loading.config import Config
 from infermux.pipelines.speech.speaker import MAX_CHARACTERS, Speaker, SpeechOptions
 from infermux.pipelines.speech.speech import format_of
@@ -28,8 +28,7 @@ def speak(
     """Speak text into an audio file."""
     parse(SpeechOptions, request, "flags")
     format_of(output)
-    if output.is_dir() or not output.parent.is_dir():
-        raise ConfigError(f"Cannot write {output}. Give --output a file in a folder that exists.")
+    require_output_file(output)
     text = utf8_text(sys.stdin.read(MAX_CHARACTERS + 2) if text == "-" else text)
     with open_pipeline(config, Speaker) as speaker:
         speech = speaker.speak(text, **request)

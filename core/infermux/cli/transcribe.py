@@ -13,6 +13,7 @@ import typer
 from infermux.cli.flags import JsonFlag, StatsFlag, with_pipeline_settings
 from infermux.cli.terminal import note, open_pipeline
 from infermux.contract.errors import ConfigError, InputError, reraised_as
+from infermux.contract.files import require_output_file
 from infermux.loading.config import Config
 from infermux.media.audio import open_audio
 from infermux.pipelines.whisper import Transcriber, Transcript, WhisperTextStreamer
@@ -78,9 +79,8 @@ def _choose_format(given: Format | None, as_json: bool, output: Path | None) -> 
 
 def _require_writable(output: Path, recording: Path) -> None:
     """Now, and not after an hour's work."""
+    require_output_file(output)
     with reraised_as(InputError, f"Cannot write {output}"):
-        if output.is_dir() or not output.parent.is_dir():
-            raise InputError(f"Cannot write {output}: it must name a file in a folder that exists.")
         if output.exists() and recording.exists() and output.samefile(recording):
             raise InputError(f"Writing {output} would destroy the recording. Name another file.")
 

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import attrs
 
-from infermux.contract.errors import ModelError, reraised_as
+from infermux.contract.errors import InputError, ModelError, reraised_as
 
 #: The small files that go with a model in any format.
 SIDE_FILES = (
@@ -54,6 +54,13 @@ class ModelFiles:
 def read_json(path: Path) -> dict[str, Any]:
     with reraised_as(ModelError, f"Cannot read {path}"):
         return dict(json.loads(path.read_bytes()))
+
+
+def require_output_file(path: Path) -> None:
+    """For refusing a file that cannot be written before the work that fills it."""
+    with reraised_as(InputError, f"Cannot write {path}"):
+        if path.is_dir() or not path.parent.is_dir():
+            raise InputError(f"Cannot write {path}: name a file in a folder that exists.")
 
 
 class Store(Protocol):

@@ -6,8 +6,9 @@ from contextlib import suppress
 
 from infermux.contract.errors import CacheFullError, InferenceError
 from infermux.contract.results import Feature
-from infermux.engine.caches import Caches, Query, Slot
+from infermux.engine.caches import Caches
 from infermux.engine.prefixes import PrefixCache
+from infermux.engine.queries import Query, Slot
 from infermux.engine.scheduler import Running, Scheduler
 
 # The most tokens of one prompt in a step while replies are running, which wait for that step.

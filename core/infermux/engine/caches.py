@@ -5,71 +5,16 @@ import time
 from collections.abc import Collection, Sequence
 from typing import Any
 
-import attrs
 import numpy as np
 
-from infermux.contract.decoder import Adapter, Cache, CacheSpec, Decoder, Embeddings, Step
+from infermux.contract.decoder import Cache, CacheSpec, Decoder, Embeddings, Step
 from infermux.contract.errors import CacheFullError, InferenceError, reraised_as
 from infermux.contract.protocols import Floats
 from infermux.contract.results import Feature
 from infermux.engine.history import common_prefix
+from infermux.engine.queries import ImageRow, Query, Slot
 
 _FLOAT32 = np.dtype(np.float32)
-
-
-@attrs.frozen
-class ImageRow:
-    """A token whose embedding is a row of a picture's. It equals no other picture's."""
-
-    digest: str
-    index: int
-    row: Floats = attrs.field(eq=False)
-    token_id: int = attrs.field(eq=False)
-
-
-#: What a position of a cache was computed from.
-Key = int | ImageRow
-
-
-@attrs.define(eq=False, kw_only=True)
-class Slot:
-    """The worker's view of one sequence."""
-
-    adapter: Adapter | None = None
-    is_long: bool = False
-    cache: Cache | None = None
-    ids: list[Key] = attrs.Factory(list)
-    #: `[1, vocabulary]` after the latest prompt, which is the first `prompt_length` of `ids`.
-    prompt_logits: Floats | None = None
-    prompt_length: int = 0
-    #: The `Query.ids` that `ids` were last taken from, and so are the start of.
-    source: list[Key] | None = None
-    last_used: int = 0
-    #: Its session has closed, and the prefix cache keeps it.
-    is_closed: bool = False
-
-    def is_like(self, other: "Slot") -> bool:
-        """Whether the same ids give both the same cache."""
-        return self.adapter is other.adapter and self.is_long == other.is_long
-
-
-@attrs.define(eq=False)
-class Query:
-    """Asks for the logits after each of the last `rows` of `ids`."""
-
-    slot: Slot
-    #: It may grow for a later query, and never changes otherwise.
-    ids: list[Key]
-    rows: int = 1
-    is_prompt: bool = False
-    #: It is its job's only query, and nothing keeps its logits.
-    is_transient: bool = False
-    #: The length of the whole sequence, where `ids` are only its start.
-    horizon: int = 0
-    logits: Floats | None = None
-    #: How many of `ids` the cache already held.
-    reused: int | None = None
-    runtime_seconds: float = 0.0
 
 
 class Caches:

@@ -1,6 +1,7 @@
 """The `Engine` over any `Decoder`."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Any
 
@@ -49,15 +50,17 @@ class DecoderEngine(BaseEngine):
         super().__init__(request)
 
     def open(self, request: LoadRequest) -> Runtime:
-        self._assets = assets = self._given_assets or read_text_assets(request.model)
         self._adapters = AdapterReader(request)
-        with ExitStack() as resources:
+        with ExitStack() as resources, ThreadPoolExecutor(1) as beside:
             if request.draft is not None:
                 resources.callback(request.draft.close)
+            # A tokenizer is slow to read, and some runtimes compile on one core.
+            reading = beside.submit(lambda: self._given_assets or read_text_assets(request.model))
             decoder = self._open_decoder()
             del self._open_decoder  # It may hold the weights, which `close` must free.
             with ExitStack() as on_failure:
                 on_failure.callback(decoder.close)
+                self._assets = assets = reading.result()
                 caches = _caches(request, decoder, assets.window)
                 on_failure.pop_all()
             resources.callback(caches.close)

@@ -10,12 +10,12 @@ import attrs
 from infermux.contract.errors import CancelledError, InputError, UnsupportedFeatureError
 from infermux.contract.protocols import Floats
 from infermux.contract.settings import SessionOptions
-from infermux.engine.caches import Slot
 from infermux.engine.chat import ChatHistory
 from infermux.engine.decoding import MAX_SCORED_IDS
 from infermux.engine.generation import Plan, Report, Start
 from infermux.engine.history import History, RawHistory
 from infermux.engine.jobs import Job, Steps
+from infermux.engine.queries import Slot
 from infermux.engine.session import BaseSession
 from infermux.text.template import ChatTemplate
 

@@ -7,10 +7,10 @@ from typing import Protocol
 
 import numpy as np
 
-from infermux.engine.caches import Key, Query, Slot
 from infermux.engine.jobs import Job, Steps
 from infermux.engine.planning import Limits
 from infermux.engine.prefixes import PrefixCache
+from infermux.engine.queries import Key, Query, Slot
 from infermux.engine.worker import Worker
 from infermux.sampling.sampler import Sampler
 

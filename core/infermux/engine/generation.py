@@ -8,9 +8,9 @@ import attrs
 
 from infermux.contract.results import FinishReason, TokenLogprob, ToolCall
 from infermux.contract.settings import Request
-from infermux.engine.caches import Query
 from infermux.engine.history import History
 from infermux.engine.jobs import Job, Steps
+from infermux.engine.queries import Query
 from infermux.text.replies import ReplyFormat, ReplyReader
 from infermux.text.stops import Release, StopGate
 
@@ -105,7 +105,7 @@ class Writer(ABC):
 
     @abstractmethod
     def step(self, report: Report) -> float:
-        """Get a token, `count` it, and `_append` it by the next hand-over. Gives the seconds that the runtime took."""
+        """`count` a token, and `_append` it by the next hand-over. Gives the runtime's seconds."""
 
     @abstractmethod
     def close(self) -> None: ...

@@ -1,6 +1,5 @@
 """The unit of work that callers hand to an engine's worker thread."""
 
-import asyncio
 import queue
 from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
@@ -8,7 +7,7 @@ from typing import Generic, TypeVar
 
 import attrs
 
-from infermux.engine.caches import Query
+from infermux.engine.queries import Query
 
 T = TypeVar("T")
 #: Yields the queries that it needs answered next. It runs on the worker, and is closed on a cancel.
@@ -73,6 +72,8 @@ class Job(Generic[T]):
 
     async def wait(self) -> None:
         """Until `take` will not block."""
+        import asyncio  # It is slow to import.
+
         posted, loop = asyncio.Event(), asyncio.get_running_loop()
         self._wake_caller = lambda: loop.call_soon_threadsafe(posted.set)
         try:

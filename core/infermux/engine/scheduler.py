@@ -6,8 +6,8 @@ from typing import Any
 
 import attrs
 
-from infermux.engine.caches import Query
 from infermux.engine.jobs import End, Job
+from infermux.engine.queries import Query
 
 
 @attrs.define(eq=False)

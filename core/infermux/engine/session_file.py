@@ -85,6 +85,7 @@ _converter = cattrs.preconf.json.make_converter(omit_if_default=True, detailed_v
 def write_session(path: str | os.PathLike[str], session: SavedSession) -> None:
     """Whatever happens, `path` holds either what it did before or the whole new file."""
     with reraised_as(SessionFileError, f"Cannot save the session to {path}"):
+        json.dumps(session.options.get("template_kwargs"))  # Any other value would come back changed.
         body = json.loads(_converter.dumps(session))
         document = {"format": FORMAT, "version": VERSION, "sha256": _checksum(body), "session": body}
         content = json.dumps(document, ensure_ascii=False).encode()

@@ -6,17 +6,17 @@ from collections.abc import Sequence
 import attrs
 
 from infermux.contract.protocols import Floats, Tokenizer
-from infermux.engine.caches import Caches, Query, Slot
+from infermux.engine.caches import Caches
 from infermux.engine.drafts import Drafter, Pace
 from infermux.engine.generation import Plan, Report, Writer
+from infermux.engine.queries import Query, Slot
 from infermux.sampling.logprobs import token_logprob
 from infermux.sampling.sampler import Sampler
 from infermux.text.constraint import Constraint
 from infermux.text.detokenizer import Detokenizer
 from infermux.text.encoding import decoder_with, encode_after
 
-
-# Text is made several times as fast for a run of tokens as for one, since a step leaves the CPU's caches cold.
+# A step leaves the CPU's caches cold, so a run of tokens becomes text several times as fast as each alone.
 _MOST_UNSPELT = 32
 
 

@@ -58,15 +58,10 @@ def load_engine(config: Config, registry: Registry, on_progress: Progress | None
     return with_request(config, registry, on_progress, create)
 
 
-def convert(config: Config, registry: Registry, on_progress: Progress | None = None) -> Path:
-    """The cache's folder with the checkpoint in the chosen backend's own format."""
-    return convert_parts(config, registry, on_progress)[0]
-
-
-def convert_parts(
+def convert(
     config: Config, registry: Registry, on_progress: Progress | None = None
 ) -> tuple[Path, Path | None]:
-    """The folder of `convert`, and that of the vision encoder if there is one."""
+    """The cache's folders with the checkpoint in the backend's own format, and with any vision encoder."""
 
     def run(backend: Backend, request: LoadRequest) -> tuple[Path, Path | None]:
         if request.model.format != CHECKPOINT:

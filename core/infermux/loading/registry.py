@@ -63,6 +63,12 @@ class Registry:
     def names(self) -> list[str]:
         return sorted({*self.backends, *self._statuses})
 
+    @property
+    def by_priority(self) -> list[str]:
+        """The backends that `auto` may pick, in its order."""
+        ranked = [(-b.priority, name) for name, b in self.backends.items() if b.priority is not None]
+        return [name for _, name in sorted(ranked)]
+
     def refuse_misspelling(self, name: str, source: str) -> None:
         """One config serves many machines, so a name that is unlike any here may be another's plugin."""
         if name not in self.names and (match := nearest(name, self.names, cutoff=0.75)):

@@ -63,7 +63,7 @@ def _select(
     is_auto = settings.backend == "auto"
     source = None
     passed_over: list[Exception] = []
-    for name in _by_priority(registry) if is_auto else [normal_key(settings.backend)]:
+    for name in registry.by_priority if is_auto else [normal_key(settings.backend)]:
         try:
             device = _device(name, settings, registry)
         except _UNAVAILABLE as error:
@@ -91,11 +91,6 @@ def _select(
             require_kind(kind, source, models[0], lambda *_: None)
         passed_over.append(_wrong_format(backend, source, models, registry))
     raise _summary(passed_over, settings) if is_auto else passed_over[0]
-
-
-def _by_priority(registry: Registry) -> list[str]:
-    ranked = [(-b.priority, name) for name, b in registry.backends.items() if b.priority is not None]
-    return [name for _, name in sorted(ranked)]
 
 
 def _device(name: str, settings: EngineSettings, registry: Registry) -> Device:

@@ -15,6 +15,7 @@ from infermux.models.architectures.blueprint import Blueprint
 from infermux.models.architectures.families import describe_model
 from infermux.models.architectures.transformer import Transformer
 from infermux.models.checkpoint import Checkpoint
+from infermux.models.store import key_of
 
 # Raise this whenever the same checkpoint would be described or quantised differently.
 _CONVERTER_VERSION = "2"
@@ -65,8 +66,7 @@ def convert_checkpoint(
                 shutil.copyfile(path, folder / name)
 
     common = {
-        "model": model.name if model.revision else str(model.path.parent),
-        "fingerprint": model.fingerprint,
+        **key_of(model),
         "converter": _CONVERTER_VERSION,
         "backend": request.backend,
         "device": request.device.kind,

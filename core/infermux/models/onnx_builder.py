@@ -32,17 +32,18 @@ class GraphWriter:
     def __init__(self, data: BinaryIO) -> None:
         """`data` is the open file of external data, which lies beside the graph."""
         self._data = data
-        self._graph = ir.Graph([], [], nodes=[], opset_imports=_OPSETS, name="main")
+        #: What has been written, for any change that these methods do not make.
+        self.graph: ir.Graph = ir.Graph([], [], nodes=[], opset_imports=_OPSETS, name="main")
         self._numbers = itertools.count()
 
     def input(self, name: str, shape: Shape, dtype: DTypeLike = np.float32) -> Value:
         value = ir.Value(name=name, type=_tensor_type(dtype), shape=ir.Shape(shape))
-        self._graph.inputs.append(value)
+        self.graph.inputs.append(value)
         return value
 
     def output(self, value: Value, name: str, shape: Shape, dtype: DTypeLike = np.float32) -> None:
         value.name, value.type, value.shape = name, _tensor_type(dtype), ir.Shape(shape)
-        self._graph.outputs.append(value)
+        self.graph.outputs.append(value)
 
     def constant(self, array: NDArray[Any]) -> Value:
         name, shape = f"constant_{next(self._numbers)}", ir.Shape(array.shape)
@@ -53,7 +54,7 @@ class GraphWriter:
             self._data.write(np.ascontiguousarray(array).data)
             tensor = ir.ExternalTensor(file, offset, array.nbytes, tensor.dtype, shape=shape, name=name)
         value = ir.Value(name=name, const_value=tensor, type=ir.TensorType(tensor.dtype), shape=shape)
-        self._graph.register_initializer(value)
+        self.graph.register_initializer(value)
         return value
 
     def integers(self, values: int | Sequence[int]) -> Value:
@@ -66,11 +67,11 @@ class GraphWriter:
         self, name: str, *inputs: Value | None, outputs: int, domain: str = "", **attributes: Any
     ) -> Sequence[Value]:
         node = ir.node(name, inputs, attributes, domain=domain, num_outputs=outputs)
-        self._graph.append(node)
+        self.graph.append(node)
         return node.outputs
 
     def save(self, path: Path) -> None:
-        ir.save(ir.Model(self._graph, ir_version=10, producer_name="infermux"), path)
+        ir.save(ir.Model(self.graph, ir_version=10, producer_name="infermux"), path)
 
 
 class OnnxBuilder(GraphWriter):

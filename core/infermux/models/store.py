@@ -6,14 +6,14 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 import attrs
-import filelock
 import platformdirs
 
 from infermux.contract.errors import ModelError
+from infermux.contract.files import ModelFiles
 
 MANIFEST = "infermux-entry.json"
 _FORMAT_VERSION = 1
@@ -56,10 +56,10 @@ class ModelStore:
         freed = 0
         for folder in self._folders():
             try:
-                with self._lock(folder.stem).acquire(blocking=False):
+                with self._lock(folder.stem, blocking=False):
                     freed += sum(_sizes(folder).values())
                     shutil.rmtree(folder)
-            except filelock.Timeout:
+            except TimeoutError:
                 continue
             except OSError as error:
                 raise ModelError(f"Cannot remove {folder}: {error}") from error
@@ -68,8 +68,18 @@ class ModelStore:
     def _folders(self) -> list[Path]:
         return sorted(path for path in self._entries.glob("*") if _ENTRY_NAME.fullmatch(path.name))
 
-    def _lock(self, name: str) -> filelock.BaseFileLock:
-        return filelock.FileLock(self._entries / f"{name}.lock")
+    def _lock(self, name: str, *, blocking: bool = True) -> AbstractContextManager[object]:
+        import filelock  # It is slow to import, and a model that is already converted needs no lock.
+
+        return filelock.FileLock(self._entries / f"{name}.lock", blocking=blocking)
+
+
+def key_of(model: ModelFiles) -> dict[str, str]:
+    """What an entry that is built from `model` has in its key."""
+    return {
+        "model": model.name if model.revision else str(model.path.parent),
+        "fingerprint": model.fingerprint,
+    }
 
 
 def _build_entry(folder: Path, key: Mapping[str, str], build: Callable[[Path], object]) -> None:

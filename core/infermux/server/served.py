@@ -34,7 +34,7 @@ class Named(Generic[M]):
 
 
 @attrs.frozen
-class Pipeline(Named[M]):
+class InTurns(Named[M]):
     """Does one request's work at a time, off the event loop."""
 
     _thread: ThreadPoolExecutor = attrs.field(init=False, factory=lambda: ThreadPoolExecutor(1))
@@ -55,9 +55,9 @@ class Pipeline(Named[M]):
 @attrs.frozen(kw_only=True)
 class Served:
     engine: Named[Engine] | None = None
-    transcriber: Pipeline[Transcriber] | None = None
-    speaker: Pipeline[Speaker] | None = None
-    painter: Pipeline[Painter] | None = None
+    transcriber: InTurns[Transcriber] | None = None
+    speaker: InTurns[Speaker] | None = None
+    painter: InTurns[Painter] | None = None
 
     @property
     def names(self) -> list[str]:
@@ -86,7 +86,7 @@ def load_served(config: Config, name: str | None, progress: Progress | None = No
             if any(kind in layer.pipelines for layer in config.layers):
                 own = config.for_pipeline(kind)
                 model = stack.enter_context(load_pipeline(own, registry, create, progress))
-                loaded[kind] = Pipeline(own.settings.variant or own.settings.model, model)
+                loaded[kind] = InTurns(own.settings.variant or own.settings.model, model)
         tables = [table for layer in config.layers for table in (layer.engine, *layer.targets)]
         if not loaded or any("model" in table for table in tables):
             engine = stack.enter_context(load_engine(config, registry, progress))

@@ -1,17 +1,11 @@
-"""Chat templates, in the dialect of Jinja that Hugging Face models ship, in a sandbox."""
+"""Renders a chat through its model's template."""
 
 import functools
-import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
-from typing import Any, NoReturn
+from typing import Any
 
 import attrs
-import jinja2
-import jinja2.ext
-import jinja2.nodes
-import jinja2.parser
-import jinja2.sandbox
 
 from infermux.contract.errors import ConfigError, InputError, UnsupportedFeatureError, reraised_as
 from infermux.contract.results import Message
@@ -31,7 +25,7 @@ class ChatTemplate:
 
     def __attrs_post_init__(self) -> None:
         with reraised_as(ConfigError, "The chat template is not valid Jinja"):
-            _compile(self.source)
+            _renderer(self.source)
 
     @functools.cached_property
     def call_format(self) -> CallFormat | None:
@@ -47,7 +41,7 @@ class ChatTemplate:
         known = {"strftime_now": self.now.strftime, "tools": tools or None, "documents": None}
         turns = [self._turn(fitted) for message in messages for fitted in self._fitted(message, source)]
         with reraised_as(InputError, "The chat template refused these messages"):
-            text = _compile(source).render(
+            text = _renderer(source)(
                 {**known, **self.variables}, messages=turns, add_generation_prompt=add_generation_prompt
             )
         pictures = [picture for message in messages for picture in message.pictures]
@@ -122,25 +116,7 @@ def _filled(tool: Tool, source: str) -> Tool:
     return {**tool, "function": function | missing}
 
 
-class _GenerationTag(jinja2.ext.Extension):
-    """`{% generation %}` marks the assistant's text for training, and renders as its body."""
+def _renderer(source: str) -> Callable[..., str]:
+    from infermux.text.jinja import compile_template  # Jinja is slow to import, and only a chat needs it.
 
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-@functools.lru_cache(maxsize=16)
-def _compile(source: str) -> jinja2.Template:
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
-    )
-    # Jinja's own filter escapes for HTML and sorts keys.
-    environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-    return environment.from_string(source, {"raise_exception": _raise_exception})
+    return compile_template(source).render

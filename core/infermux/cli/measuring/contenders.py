@@ -50,9 +50,7 @@ def name_contenders(listed: str | None, config: Config, registry: Registry) -> S
 
 
 def _ready(registry: Registry) -> list[str]:
-    """Those that `auto` may pick."""
-    ranked = sorted((-b.priority, name) for name, b in registry.backends.items() if b.priority is not None)
-    return [name for _, name in ranked if registry.status(name).state is State.READY]
+    return [name for name in registry.by_priority if registry.status(name).state is State.READY]
 
 
 def _parse(text: str, default_weights: str, registry: Registry) -> Contender:

@@ -8,6 +8,7 @@ import attrs
 from infermux.cli.measuring.tournament import Result, Tournament
 from infermux.cli.measuring.trials import Workload
 from infermux.contract.errors import ConfigError, UnsupportedFeatureError, reraised_as
+from infermux.contract.files import require_output_file
 
 _SETTINGS = ("backend", "device", "weights")
 # Heading, divisor and format.
@@ -60,8 +61,7 @@ def require_plottable(path: Path) -> None:
     """Before the measuring, which takes minutes."""
     if path.suffix.lower() not in _PLOT_SUFFIXES:
         raise ConfigError(f"--plot {path}: the name must end in {', '.join(_PLOT_SUFFIXES)}.")
-    if path.is_dir() or not path.parent.is_dir():
-        raise ConfigError(f"--plot {path}: name a file in a folder that exists.")
+    require_output_file(path)
     try:
         import matplotlib  # noqa: F401
     except ImportError as error:

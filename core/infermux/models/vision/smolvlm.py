@@ -13,6 +13,7 @@ from infermux.contract.protocols import Floats
 from infermux.contract.vision import Picture, Vision
 from infermux.models.checkpoint import Checkpoint
 from infermux.models.layout import CHECKPOINT
+from infermux.models.store import key_of
 from infermux.models.vision.config import EncoderConfig
 from infermux.models.vision.tiling import Tiling
 
@@ -45,8 +46,7 @@ def convert_vision(request: LoadRequest) -> Path | None:
         write_encoder(folder / _FILE, checkpoint, EncoderConfig.of(model))
 
     key = {
-        "model": model.name if model.revision else str(model.path.parent),
-        "fingerprint": model.fingerprint,
+        **key_of(model),
         "part": "vision",
         "converter": _CONVERTER_VERSION,
     }

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,6 +17,7 @@ from infermux.contract.fields import parse
 from infermux.contract.files import read_json
 from infermux.contract.protocols import Floats
 from infermux.media.images import ImageSource, read_picture
+from infermux.pipelines.base import Pipeline, milliseconds_since
 from infermux.pipelines.diffusion.autoencoder import Autoencoder
 from infermux.pipelines.diffusion.denoisers import Transformer, UNet
 from infermux.pipelines.diffusion.metrics import ImageGenerationPerfMetrics
@@ -30,12 +31,12 @@ MAX_PROMPT_CHARACTERS = 10_000
 OnStep = Callable[[int, int], object]
 
 
-class Painter:
+class Painter(Pipeline):
     """A diffusion model on one backend. Calls from several threads take turns at each network."""
 
     def __init__(self, request: LoadRequest) -> None:
         started = time.perf_counter()
-        self.model, self.backend, self.device = request.model.name, request.backend, request.device.name
+        super().__init__(request)
         self._parts = parts = Parts(request)
         self._scheduler = read_json(parts.folder / "scheduler" / "scheduler_config.json")
         with ExitStack() as on_failure:
@@ -44,7 +45,7 @@ class Painter:
             self._vae = Autoencoder(parts)
             self._canvas = self._denoiser.canvas(self._vae.scale)
             on_failure.pop_all()
-        self._load_time = _since(started)
+        self._load_time = milliseconds_since(started)
 
     def paint(
         self,
@@ -108,17 +109,11 @@ class Painter:
         pixels = self._vae.decode(last, clocks)
         metrics.vae_encoder_infer_duration = clocks["vae_encoder"]
         metrics.vae_decoder_infer_duration = clocks["vae_decoder"]
-        metrics.generate_duration = _since(started) - in_callbacks
+        metrics.generate_duration = milliseconds_since(started) - in_callbacks
         return Painting(pixels=pixels, seed=seed, metrics=metrics)
 
     def close(self) -> None:
         self._parts.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
 
     def _guided(self, prompt: str, options: PaintOptions, clocks: Clocks) -> Predict:
         """The denoiser's output, pushed from that of the negative prompt towards that of `prompt`."""
@@ -150,17 +145,13 @@ class Painter:
             started = time.perf_counter()
             with np.errstate(all="ignore"):  # Decoding refuses what overflowed.
                 latents = next(steps)
-            raw.iteration_durations.append(_since(started))
+            raw.iteration_durations.append(milliseconds_since(started))
             in_network.append(clocks.pop(name))
             started = time.perf_counter()
             if on_step is not None and on_step(done, total) is True:
                 raise CancelledError(f"on_step cancelled the picture after step {done} of {total}.")
-            in_callbacks += _since(started)
+            in_callbacks += milliseconds_since(started)
         return latents, in_callbacks
-
-
-def _since(started: float) -> float:
-    return (time.perf_counter() - started) * 1000
 
 
 def _checked_prompt(prompt: Any) -> str:

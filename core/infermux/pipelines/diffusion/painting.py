@@ -8,6 +8,7 @@ import attrs
 import numpy as np
 
 from infermux.contract.errors import InputError, reraised_as
+from infermux.contract.files import require_output_file
 from infermux.contract.protocols import Floats
 from infermux.media import require_library
 from infermux.media.images import encode_picture, read_picture
@@ -46,6 +47,5 @@ def require_png_path(path: str | os.PathLike[str]) -> Path:
     file = Path(path)
     if file.suffix.lower() != ".png":
         raise InputError(f"Cannot write {file}: pictures are saved as PNG, so end the name with .png.")
-    if not file.parent.is_dir() or file.is_dir():
-        raise InputError(f"Cannot write {file}: name a file in a folder that exists.")
+    require_output_file(file)
     return file

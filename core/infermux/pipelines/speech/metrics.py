@@ -1,10 +1,9 @@
 """Timings of speech."""
 
-import math
-
 import attrs
 
 from infermux.contract.metrics import GenerationMetrics, RawMetrics
+from infermux.pipelines.base import real_time_factor
 
 
 @attrs.define(kw_only=True)
@@ -23,5 +22,4 @@ class Text2SpeechPerfMetrics(GenerationMetrics):
     @property
     def real_time_factor(self) -> float:
         """Computing time over audio time."""
-        audio = math.fsum(self.raw.audio_durations)
-        return math.fsum(self.raw.generate_durations) / audio if audio else math.nan
+        return real_time_factor(self.raw.generate_durations, self.raw.audio_durations)

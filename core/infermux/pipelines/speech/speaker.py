@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Self
+from typing import Any
 
 import attrs
 import numpy as np
@@ -12,6 +12,7 @@ from infermux.contract.errors import InferenceError, InputError, ModelError
 from infermux.contract.fields import parse, setting
 from infermux.contract.graph import Arrays
 from infermux.contract.protocols import Floats
+from infermux.pipelines.base import Pipeline, milliseconds_since
 from infermux.pipelines.speech.espeak import espeak_phonemes
 from infermux.pipelines.speech.metrics import Text2SpeechPerfMetrics
 from infermux.pipelines.speech.sentences import sentences
@@ -52,12 +53,12 @@ class _Sentence:
     whole: float
 
 
-class Speaker:
+class Speaker(Pipeline):
     """A loaded voice. Threads may share it, and take turns by sentence."""
 
     def __init__(self, request: LoadRequest) -> None:
         started = time.perf_counter()
-        self.model, self.backend, self.device = request.model.name, request.backend, request.device.name
+        super().__init__(request)
         #: `phonemizer(words, language)` gives a clause in IPA. Replace it to do without espeak-ng.
         self.phonemizer: Phonemizer = espeak_phonemes
         self._voice = Voice.beside(request.model.path)
@@ -71,7 +72,7 @@ class Speaker:
                 f"{request.model.path} takes {', '.join(self._graph.inputs)}, but the Piper voice that its "
                 f"JSON file describes takes {', '.join(expected)}. Fetch both files of one voice."
             )
-        self._load_time = _milliseconds_since(started)
+        self._load_time = milliseconds_since(started)
 
     def speak(self, text: str | Iterable[str], speed: float = 1.0, **options: Any) -> Speech:
         """All of `text`, which may come in pieces. `options` are `variation` and `speaker`."""
@@ -92,12 +93,6 @@ class Speaker:
 
     def close(self) -> None:
         self._graph.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
 
     def _manner(self, speed: float, options: dict[str, Any]) -> _Manner:
         asked = parse(SpeechOptions, {"speed": speed, **options}, "speech")
@@ -120,10 +115,10 @@ class Speaker:
         if not (runs := self._voice.phonemes(text, self.phonemizer)):
             return None
         feeds = [manner.inputs | self._voice.phoneme_inputs(phonemes) for phonemes in runs]
-        phonemizing = _milliseconds_since(started)
+        phonemizing = milliseconds_since(started)
         audio = next(iter(self._graph.outputs))
         parts = [self._graph.run(feed)[audio].ravel() for feed in feeds]
-        in_runtime = _milliseconds_since(started) - phonemizing
+        in_runtime = milliseconds_since(started) - phonemizing
         samples = np.concatenate([*parts, manner.pause], dtype=np.float32)
         if not np.isfinite(peak := np.abs(samples).max()):
             raise InferenceError(f"{self.model} gave samples that are not numbers, on {self.backend}.")
@@ -134,7 +129,7 @@ class Speaker:
             phonemes=sum(map(len, runs)),
             phonemizing=phonemizing,
             in_runtime=in_runtime,
-            whole=_milliseconds_since(started),
+            whole=milliseconds_since(started),
         )
 
     def _speech(self, spoken: Sequence[_Sentence]) -> Speech:
@@ -157,7 +152,3 @@ def _pieces(text: str | Iterable[str]) -> Iterator[str]:
         if not isinstance(piece, str):
             raise InputError(f"A speaker takes text, or an iterable of pieces of text, not {piece!r:.60}.")
         yield piece
-
-
-def _milliseconds_since(start: float) -> float:
-    return (time.perf_counter() - start) * 1000

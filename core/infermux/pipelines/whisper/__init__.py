@@ -1,6 +1,6 @@
 """Speech to text with Whisper, from its safetensors checkpoint."""
 
-from infermux.pipelines.whisper.metrics import WhisperPerfMetrics, WhisperRawMetrics
+from infermux.pipelines.whisper.metrics import WhisperPerfMetrics
 from infermux.pipelines.whisper.streamer import WhisperTextStreamer
 from infermux.pipelines.whisper.transcriber import Transcriber
 from infermux.pipelines.whisper.transcript import Segment, Transcript, Word
@@ -10,7 +10,6 @@ __all__ = [
     "Transcriber",
     "Transcript",
     "WhisperPerfMetrics",
-    "WhisperRawMetrics",
     "WhisperTextStreamer",
     "Word",
 ]

@@ -1,6 +1,5 @@
 """What a transcription cost."""
 
-import math
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -10,12 +9,13 @@ from typing import Literal
 import attrs
 
 from infermux.contract.metrics import GenerationMetrics, MeanStd, RawMetrics
+from infermux.pipelines.base import real_time_factor
 
 Activity = Literal["runtime", "features", "words", "tokenizing", "detokenizing", "caller"]
 
 
 @attrs.define(kw_only=True)
-class WhisperRawMetrics(RawMetrics):
+class RawWhisperMetrics(RawMetrics):
     """The samples behind `WhisperPerfMetrics`. Its own lists have one a call."""
 
     features_extraction_durations: list[float] = attrs.Factory(list)
@@ -29,7 +29,7 @@ class WhisperRawMetrics(RawMetrics):
 class WhisperPerfMetrics(GenerationMetrics):
     """The `PerfMetrics` of transcription. A window's first step includes its features and the encoder."""
 
-    raw: WhisperRawMetrics = attrs.field(factory=WhisperRawMetrics, repr=False)
+    raw: RawWhisperMetrics = attrs.field(factory=RawWhisperMetrics, repr=False)
 
     @property
     def features_extraction_duration(self) -> MeanStd:
@@ -44,8 +44,7 @@ class WhisperPerfMetrics(GenerationMetrics):
     @property
     def real_time_factor(self) -> float:
         """Computing time over audio time, of all calls together."""
-        audio = math.fsum(self.raw.audio_durations)
-        return math.fsum(self.raw.generate_durations) / audio if audio else math.nan
+        return real_time_factor(self.raw.generate_durations, self.raw.audio_durations)
 
 
 class Stopwatch:

@@ -9,6 +9,7 @@ from infermux.contract.errors import InferenceError
 from infermux.contract.graph import Graph
 from infermux.contract.protocols import Floats
 from infermux.models.checkpoint import Checkpoint
+from infermux.models.store import key_of
 from infermux.pipelines.whisper.config import WhisperConfig
 from infermux.pipelines.whisper.metrics import Stopwatch
 
@@ -31,8 +32,7 @@ def convert(request: LoadRequest, config: WhisperConfig) -> Path:
         write_decoder(folder / DECODER_FILE, config, checkpoint)
 
     key = {
-        "model": model.name if model.revision else str(model.path.parent),
-        "fingerprint": model.fingerprint,
+        **key_of(model),
         "weights": "float32",
         "whisper": _GRAPH_VERSION,
     }

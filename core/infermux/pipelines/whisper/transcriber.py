@@ -3,12 +3,13 @@
 import re
 import time
 from contextlib import ExitStack, closing
-from typing import Literal, Self, get_args
+from typing import Literal, get_args
 
 from infermux.contract.backend import LoadRequest
 from infermux.contract.errors import ClosedError, ConfigError, UnsupportedFeatureError
 from infermux.contract.protocols import Streamer
 from infermux.media.audio import Audio, open_audio
+from infermux.pipelines.base import Pipeline, milliseconds_since
 from infermux.pipelines.whisper.config import SAMPLE_RATE, WhisperConfig
 from infermux.pipelines.whisper.features import Windows
 from infermux.pipelines.whisper.metrics import Stopwatch
@@ -21,7 +22,7 @@ from infermux.pipelines.whisper.transcription import Transcription
 Task = Literal["transcribe", "translate"]
 
 
-class Transcriber:
+class Transcriber(Pipeline):
     """Turns speech into text. Calls from several threads take turns, step by step."""
 
     def __init__(self, request: LoadRequest) -> None:
@@ -30,7 +31,7 @@ class Transcriber:
                 f"weights='{request.settings.weights}' was asked for, but Whisper runs in float32. "
                 "Leave weights out, and choose a smaller model to save memory."
             )
-        self.model, self.backend, self.device = request.model.name, request.backend, request.device.name
+        super().__init__(request)
         self._config = WhisperConfig.read(request.model)
         folder = convert(request, self._config)
         started = time.perf_counter()
@@ -39,7 +40,7 @@ class Transcriber:
             self._encoder = stack.enter_context(request.load_graph(folder / ENCODER_FILE))
             self._decoder = stack.enter_context(request.load_graph(folder / DECODER_FILE))
             self._graphs = stack.pop_all()
-        self._load_time = (time.perf_counter() - started) * 1000
+        self._load_time = milliseconds_since(started)
         self._closed = False
 
     @property
@@ -82,15 +83,8 @@ class Transcriber:
                 ).run(self._load_time)
 
     def close(self) -> None:
-        """Waits for the running step. It may be done twice."""
         self._closed = True
         self._graphs.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
 
     def _require_able(self, task: str, word_timestamps: bool) -> None:
         if self._closed:
