@@ -149,3 +149,7 @@ def test_convert_ship_and_clear(cli, checkpoint, tmp_path, backend):
     assert (result["backend"], result["text"]) == (backend, "สวัสดี")
     assert "holds int4" in cli("run", "b", "-m", "shipped", "--weights", "int8", fails=True).stderr
     assert cli("cache", env=env).stdout == ""
+    stamp = tmp_path / "shipped/infermux.json"
+    assert json.loads(stamp.read_text()) == {"version": 1}
+    stamp.write_text('{"version": 2}')
+    assert "Upgrade infermux" in cli("run", "b", "-m", "shipped", fails=True).stderr

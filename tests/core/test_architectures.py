@@ -2,12 +2,14 @@
 
 import json
 
+import numpy as np
 import pytest
 import safetensors.numpy
 
 import infermux
 from infermux.models.architectures.families import describe_model
 from infermux.models.architectures.sensitivity import sensitive_matrices
+from infermux.models.architectures.transformer import Transformer
 from infermux.models.rope import long_context_after
 from infermux.plugin import require_convertible
 from infermux_conformance.checkpoint import write_checkpoint
@@ -87,6 +89,23 @@ def test_int4_keeps_the_same_share_of_any_model_at_8_bits(tmp_path, hidden, laye
     kept = sensitive_matrices(blueprint)
     assert 0.15 < sum(sizes[name] for name in kept) / sum(sizes.values()) <= 0.17
     assert {blueprint.projections(layers - 1).down.name, blueprint.projections(layers // 2).qkv.name} <= kept
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_spreading_changes_no_result(tmp_path, family, monkeypatch):
+    def logprobs():
+        with infermux.load(folder, backend="reference") as engine:
+            return engine.create_session().next_logprobs(range(40, 100))
+
+    def build_spread(architecture, operations):
+        spread.append(architecture.spread())
+        return build(spread[0] or architecture, operations)
+
+    folder, build, spread = write_checkpoint(tmp_path, **FAMILIES[family]), Transformer.build, []
+    expected = logprobs()
+    monkeypatch.setattr(Transformer, "build", build_spread)
+    np.testing.assert_allclose(logprobs(), expected, atol=0.001)
+    assert (spread[0] is None) == family.startswith(("gemma", "smolvlm"))
 
 
 def test_only_the_largest_lora_rank_decides_the_conversion(checkpoint, tmp_path):

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
 import infermux
+from infermux.cli.run import print_reply
 from infermux.text.calls import call_format_of
 from infermux.text.replies import ReplyFormat, ReplyReader
 from infermux_conformance.checkpoint import write_checkpoint
@@ -47,6 +48,14 @@ def test_thought_then_call(engine, format, choice):
     response = say(chat(engine, template), said, tool_choice=choice)
     assert (response.reasoning, response.text) == ("hm", "")
     assert [(c.name, c.arguments) for c in response.tool_calls] == [("weather", {"city": "Oslo"})]
+
+
+def test_the_command_line_prints_thoughts_apart(engine, capsys):
+    with dictating(engine, f"<think>\nhm\n</think>\n\nOn it.\n{OSLO}"):
+        print_reply(chat(engine), {})
+    printed = capsys.readouterr()
+    answer, call = printed.out.splitlines()
+    assert (printed.err, answer, json.loads(call)["arguments"]) == ("hm\n", "On it.", {"city": "Oslo"})
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -1,5 +1,6 @@
 import json
 import os
+from datetime import date
 
 import pytest
 
@@ -72,6 +73,11 @@ def test_a_failed_save_keeps_the_old_file(engine, tmp_path, monkeypatch):
     with pytest.raises(infermux.SessionFileError, match="No space"):
         sample_session(engine).save(path)
     assert (list(tmp_path.iterdir()), path.read_text()) == ([path], "old")
+
+
+def test_a_value_that_would_not_come_back_is_refused(engine, tmp_path):
+    with pytest.raises(infermux.SessionFileError, match="date is not JSON"):
+        engine.create_session(template_kwargs={"today": date(2026, 1, 2)}).save(tmp_path / "chat")
 
 
 def test_missing_and_huge_files(engine, tmp_path):

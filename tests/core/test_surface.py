@@ -10,11 +10,13 @@ import infermux
 import infermux.plugin
 from infermux.cli import app
 from infermux.contract.settings import EngineSettings, Request, SessionOptions
+from infermux.loading.registry import Registry
 from infermux.server.app import create_app
 from infermux.server.served import Served
 from infermux.server.settings import ServerSettings
 
 ROOT = Path(__file__).parents[2]
+BUILT_IN = ("mlc", "onnxruntime", "openvino", "reference")
 PROMISED = ROOT / "tests/data/surface.txt"
 
 
@@ -73,6 +75,8 @@ def surface():
         for cls in (EngineSettings, SessionOptions, Request)
         for f in attrs.fields(cls)
     ]
+    backends = Registry.installed().backends
+    settings += [f"[backends.{n}] {f.name}" for n in BUILT_IN for f in attrs.fields(backends[n].options)]
     return {*names(), *settings, *flags("infermux", typer.main.get_command(app)), *routes()}
 
 

@@ -25,7 +25,7 @@ EXACT = 1e-6
 def ready_made(checkpoint, tmp_path):
     """A float32 ONNX model, made for the CPU."""
     settings = {"model": checkpoint, "backend": "onnxruntime", "weights": "float32", "cache_dir": tmp_path}
-    return convert(read_config(None, settings), Registry.installed())
+    return convert(read_config(None, settings), Registry.installed())[0]
 
 
 @pytest.mark.parametrize(

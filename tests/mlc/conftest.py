@@ -39,7 +39,7 @@ def load(settings):
 def converted(settings):
     def converted(checkpoint, **changes):
         given = {"model": checkpoint, **settings, **changes}
-        return convert(read_config(given.pop("config"), given), Registry.installed())
+        return convert(read_config(given.pop("config"), given), Registry.installed())[0]
 
     return converted
 

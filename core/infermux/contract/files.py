@@ -9,6 +9,8 @@ import attrs
 
 from infermux.contract.errors import InputError, ModelError, reraised_as
 
+#: Marks a folder that infermux converted, with the version of that format.
+STAMP_FILE = "infermux.json"
 #: The small files that go with a model in any format.
 SIDE_FILES = (
     "config.json",
@@ -21,6 +23,7 @@ SIDE_FILES = (
     "chat_template.json",
     "preprocessor_config.json",
     "processor_config.json",
+    STAMP_FILE,
 )
 
 

@@ -18,6 +18,7 @@ from infermux.loading.draft import draft_settings, require_consistent_drafting
 from infermux.loading.kinds import Kind, require_kind
 from infermux.loading.registry import Registry
 from infermux.loading.selection import Selection, first_that_runs
+from infermux.models.conversion import require_known_version
 from infermux.models.layout import CHECKPOINT, side_files, weight_files
 from infermux.models.store import ModelStore
 from infermux.models.vision import convert_vision
@@ -116,9 +117,10 @@ def with_request(
                 backend.options, options[normal_key(backend.name)], f"[backends.{backend.name}]"
             )
             _fetch(selection, config.kind, progress)
+            require_known_version(model := selection.source.describe(selection.model))
             request = LoadRequest(
                 settings=settings,
-                model=selection.source.describe(selection.model),
+                model=model,
                 backend=backend.name,
                 device=selection.device,
                 threads=settings.threads or machine.default_threads(),

@@ -1,5 +1,6 @@
 """From a checkpoint to an `Architecture`, and through a plugin's writer into the store."""
 
+import json
 import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -9,7 +10,7 @@ import numpy as np
 
 from infermux.contract.backend import LoadRequest
 from infermux.contract.errors import ModelError, UnsupportedFeatureError, describe
-from infermux.contract.files import SIDE_FILES, ModelFiles
+from infermux.contract.files import SIDE_FILES, STAMP_FILE, ModelFiles
 from infermux.contract.operations import Architecture
 from infermux.models.architectures.blueprint import Blueprint
 from infermux.models.architectures.families import describe_model
@@ -18,7 +19,9 @@ from infermux.models.checkpoint import Checkpoint
 from infermux.models.store import key_of
 
 # Raise this whenever the same checkpoint would be described or quantised differently.
-_CONVERTER_VERSION = "2"
+_CONVERTER_VERSION = "3"
+# Raise this whenever an earlier release could not run a converted folder. People ship those.
+_FOLDER_VERSION = 1
 
 
 def require_convertible(name: str, config: Mapping[str, Any], remedy: str) -> None:
@@ -64,6 +67,7 @@ def convert_checkpoint(
         for name in SIDE_FILES:
             if path := model.find(name):
                 shutil.copyfile(path, folder / name)
+        (folder / STAMP_FILE).write_text(json.dumps({"version": _FOLDER_VERSION}), encoding="utf-8")
 
     common = {
         **key_of(model),
@@ -74,6 +78,14 @@ def convert_checkpoint(
     if ranks := request.settings.supported_lora_ranks:
         common["lora_rank"] = str(max(ranks))
     return request.store.get_or_build(common | dict(key), build)
+
+
+def require_known_version(model: ModelFiles) -> None:
+    if (version := model.read_json(STAMP_FILE).get("version", 1)) not in range(1, _FOLDER_VERSION + 1):
+        raise ModelError(
+            f"{model.name} was converted to version {version!r:.20} of infermux's format, and this release "
+            f"reads up to version {_FOLDER_VERSION}. Upgrade infermux, or convert the checkpoint again."
+        )
 
 
 def require_checkpoint_for_lora(request: LoadRequest) -> None:
