@@ -5,7 +5,7 @@ import sys
 
 import infermux
 
-SLOW = {"asyncio", "filelock", "huggingface_hub.hf_api", "infermux.pipelines", "jinja2", "onnx", "onnx_ir"}
+SLOW = {"asyncio", "filelock", "huggingface_hub.hf_api", "infermux.pipelines", "jinja2", "llguidance", "onnx"}
 
 
 def test_a_converted_model_starts_without_what_it_does_not_need(checkpoint):

@@ -76,26 +76,16 @@ class TokenWriter(Writer):
         return [self._query]
 
     def step(self, report: Report) -> float:
-        query, before = self._query, self.count
-        if not before:
+        query = self._query
+        assert query.logits is not None
+        if not self.count:
             report.reused = query.reused or 0
             if not self._is_first:
                 self._caches.fork(query.slot, self._slot)
-        assert query.logits is not None
-        accepted = 0
-        for row, draft in enumerate((*self._drafts, None)):
-            is_right = self._write(query.logits[row], report) == draft
-            accepted += is_right
-            if self.finished or not is_right:
-                break
-        if self._speculation and before:
-            drafted = len(self._drafts)
-            report.drafted += drafted
-            report.accepted += accepted
-            if accepted < drafted:
-                self._caches.truncate(self._slot, len(self._keys) - 1)
-            seconds = time.perf_counter() - self._asked_at
-            self._speculation.pace.record(drafted=drafted, accepted=accepted, seconds=seconds)
+        if self._speculation and self.count:
+            self._check_drafts(query.logits, self._speculation.pace, report)
+        else:
+            self._write(query.logits[0], report)
         return query.runtime_seconds if query.slot is self._slot else 0.0
 
     def hand_over(self, report: Report) -> None:
@@ -115,6 +105,19 @@ class TokenWriter(Writer):
             self._caches.room_in_context(len(self._ids)),
         )
         return speculation.drafter.propose(self._ids, self._sampler, most) if most else ()
+
+    def _check_drafts(self, logits: Floats, pace: Pace, report: Report) -> None:
+        drafted, accepted = len(self._drafts), 0
+        for row, draft in zip(logits, [*self._drafts, None], strict=True):
+            is_right = self._write(row, report) == draft
+            accepted += is_right
+            if self.finished or not is_right:
+                break
+        report.drafted += drafted
+        report.accepted += accepted
+        if accepted < drafted:
+            self._caches.truncate(self._slot, len(self._keys) - 1)
+        pace.record(drafted=drafted, accepted=accepted, seconds=time.perf_counter() - self._asked_at)
 
     def _write(self, logits: Floats, report: Report) -> int:
         request, constraint = self._plan.request, self._constraint

@@ -1,16 +1,21 @@
 """Says which tokens a grammar allows next."""
 
+from __future__ import annotations
+
 import functools
 import time
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-import llguidance
 import numpy as np
 from numpy.typing import NDArray
 
 from infermux.contract.errors import ConfigError, InferenceError, reraised_as
 from infermux.contract.protocols import Tokenizer
 from infermux.text.encoding import encode_after
+
+if TYPE_CHECKING:
+    import llguidance
 
 ENGINE = "llguidance"
 _GRAMMARS_KEPT = 32
@@ -29,7 +34,7 @@ class Constraint:
         """Whether the grammar is complete, and the model has no end token with which to say so."""
         return not self._end_ids and self._matcher.is_stopped() and not self._matcher.is_error()
 
-    def copy(self) -> "Constraint":
+    def copy(self) -> Constraint:
         return Constraint(self._matcher.deep_copy(), self._width, self._end_ids)
 
     def allowed(self) -> NDArray[np.bool_]:
@@ -72,6 +77,8 @@ class GrammarCompiler:
 
     def _set_up(self) -> llguidance.LLTokenizer:
         started = time.perf_counter()
+        import llguidance  # It is slow to import, and most replies have no grammar.
+
         with reraised_as(InferenceError, f"{ENGINE} cannot read this model's tokenizer"):
             wrapper = llguidance.TokenizerWrapper(_Vocabulary(self._tokenizer, self._width))
             self._vocabulary = llguidance.LLTokenizer(wrapper)
@@ -108,6 +115,8 @@ class _Vocabulary:
 
 
 def _compile(vocabulary: llguidance.LLTokenizer, grammar: str) -> llguidance.LLMatcher:
+    import llguidance
+
     refusal = "The reply's constraint cannot be enforced"
     with reraised_as(ConfigError, refusal):
         matcher = llguidance.LLMatcher(vocabulary, grammar, log_level=0)

@@ -5,8 +5,6 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import llguidance
-
 from infermux.contract.errors import ConfigError, reraised_as
 from infermux.contract.protocols import Tokenizer
 from infermux.contract.settings import Request
@@ -34,6 +32,8 @@ def answer_grammar(request: Request) -> _Part | None:
             return _checked(_json(request.json_schema), "The json_schema")
         kind, text = ("grammar", request.grammar) if request.regex is None else ("regex", request.regex)
         _require_size(text or "", f"The {kind}")
+        import llguidance  # It is slow to import, and most replies have no grammar.
+
         written = llguidance.grammar_from(kind, text or "")  # type: ignore[arg-type]
         lark = json.loads(written)["grammars"][0]["lark_grammar"] if written.startswith("{") else written
         return _checked({"lark_grammar": lark}, f"The {kind}")
@@ -121,4 +121,6 @@ def _require_size(text: str, what: str) -> None:
 
 @functools.lru_cache(maxsize=64)
 def _fault_in(grammar: str) -> str:
+    import llguidance
+
     return llguidance.LLMatcher.validate_grammar(grammar).strip()
