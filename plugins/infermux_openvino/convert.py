@@ -10,7 +10,7 @@ from infermux_openvino.runtime import ov
 
 MODEL_FILE = "openvino_model.xml"
 # Raise this whenever `operations` would build another graph.
-_GRAPH_VERSION = "4"
+_GRAPH_VERSION = "5"
 
 
 def convert(request: LoadRequest) -> Path:

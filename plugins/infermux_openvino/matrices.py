@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from infermux.plugin import (
     Floats,
     Matrix,
+    Quantized,
     pack_nibbles,
     quantize_int4,
     quantize_int8,
@@ -33,12 +34,18 @@ class MatrixStore:
         self._for_npu = for_npu
         self.spreads = weights.startswith("int") and not for_npu
         self._made: dict[str, tuple[ov.Node, bool]] = {}
+        self._int8: dict[str, Quantized] = {}
 
     def get(self, matrix: Matrix, *, few_rows: bool) -> tuple[ov.Node, bool]:
         """The node, and whether its columns are spread. With `few_rows`, that costs next to nothing."""
         if matrix.name not in self._made:
             self._made[matrix.name] = self._make(matrix, few_rows)
         return self._made[matrix.name]
+
+    def halves(self, matrix: Matrix) -> list[ov.Node]:
+        """Nodes for the first and the last half of the rows of a matrix that `get` made, if in int8."""
+        quantized, half = self._int8.get(matrix.name), matrix.shape[0] // 2
+        return [_int8_node(quantized, rows) for rows in (slice(half), slice(half, None))] if quantized else []
 
     def _make(self, matrix: Matrix, few_rows: bool) -> tuple[ov.Node, bool]:
         if self._for_npu:
@@ -51,7 +58,12 @@ class MatrixStore:
         values = matrix.load()
         is_spread = few_rows or has_outliers(values)
         quantized = quantize_int8(spread_weights(values) if is_spread else values)
-        return ops.multiply(_widen(_constant(quantized.values[:, 0])), _constant(quantized.scales)), is_spread
+        self._int8[matrix.name] = quantized
+        return _int8_node(quantized, slice(None)), is_spread
+
+
+def _int8_node(quantized: Quantized, rows: slice) -> ov.Node:
+    return ops.multiply(_widen(_constant(quantized.values[rows, 0])), _constant(quantized.scales[rows]))
 
 
 def _float_node(values: Floats, weights: str) -> ov.Node:

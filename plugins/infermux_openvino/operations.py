@@ -37,6 +37,7 @@ class OpenVINOOperations:
         self._rows = parameter(ROWS, [-1], np.int64)
         self._adapter_mask: ov.Node | None = None
         self._rows_are_picked = False
+        self._matrices: dict[str, Matrix] = {}  # By the name of the node that multiplies with each.
         self.parameters = [self._ids, self._rows]
         self.layers = AttentionLayers(self._ids)
 
@@ -58,6 +59,7 @@ class OpenVINOOperations:
         require_handled(linear, ("weight", "bias", "lora_rank"), "openvino")
         node, is_spread = self._store.get(linear.weight, few_rows=self._rows_are_picked)
         product = ops.matmul(spread(x) if is_spread else x, node, False, True)
+        self._matrices[product.get_name()] = linear.weight
         if linear.bias is not None:
             product = ops.add(product, linear.bias[None, None])
         if linear.lora_rank:
@@ -72,7 +74,7 @@ class OpenVINOOperations:
 
     def activation(self, x: ov.Output, activation: Activation) -> ov.Output:
         require_handled(activation, ("function", "size"), "openvino")
-        gate, up = ops.variadic_split(x, -1, [activation.size] * 2).outputs()
+        gate, up = self._separate_products(x) or ops.variadic_split(x, -1, [activation.size] * 2).outputs()
         return ops.multiply(_ACTIVATIONS[activation.function](gate), up).output(0)
 
     def add(self, a: ov.Output, b: ov.Output) -> ov.Output:
@@ -81,6 +83,13 @@ class OpenVINOOperations:
     def wanted_rows(self, x: ov.Output) -> ov.Output:
         self._rows_are_picked = True
         return pick_rows(x, self._rows)
+
+    def _separate_products(self, x: ov.Output) -> list[ov.Output]:
+        """The halves of a plain product. Splitting it would copy it, which slows a prompt down."""
+        product = x.get_node()
+        matrix = self._matrices.get(product.get_name())
+        halves = self._store.halves(matrix) if matrix else []
+        return [ops.matmul(product.input_value(0), half, False, True).output(0) for half in halves]
 
     def _adapted(self, x: ov.Output, weight: Matrix, rank: int) -> ov.Node:
         if self._adapter_mask is None:
