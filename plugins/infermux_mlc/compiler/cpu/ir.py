@@ -80,9 +80,8 @@ def tensor(shape: Sequence[Expr], dtype: str = "float32", *, is_view: bool = Fal
     offset = size("offset") if is_view else index(0)
     shape = [index(extent) for extent in shape]
     handle = tir.arg("tensor", tir.handle())
-    align = (
-        4 if dtype == "int32" else -1
-    )  # Token ids and positions are NumPy's memory, unaligned and uncopied.
+    # Token ids and positions are NumPy's memory, unaligned and uncopied.
+    align = 4 if dtype == "int32" else -1
     return Array(
         tir.match_buffer(handle, shape, dtype, elem_offset=offset, align=align, layout=None), len(shape)
     )
