@@ -10,6 +10,8 @@ import typer
 from infermux.contract.errors import UnsupportedFeatureError
 
 _SUITE = "infermux_conformance"
+#: By the module that each provides.
+_PACKAGES = {"pytest": "pytest", "hypothesis": "hypothesis", "PIL": "pillow"}
 
 
 def conformance(
@@ -31,7 +33,7 @@ def conformance(
     report: Annotated[Path | None, typer.Option(help="Write each clause's outcome as JSON.")] = None,
 ) -> None:
     """Check a backend against every clause of the contract, offline."""
-    if missing := [module for module in ("pytest", "hypothesis") if importlib.util.find_spec(module) is None]:
+    if missing := [package for module, package in _PACKAGES.items() if not importlib.util.find_spec(module)]:
         raise UnsupportedFeatureError(
             f"The suite needs the conformance extra. Run: pip install {' '.join(missing)}"
         )
