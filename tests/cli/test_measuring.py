@@ -1,5 +1,6 @@
 """`infermux bench` and `infermux compare`."""
 
+import itertools
 import json
 import os
 import tomllib
@@ -116,9 +117,11 @@ def test_mistakes(command, arguments, message):
         command(*arguments)
 
 
-def test_compare_gives_both_sides_one_seed(command):
+def test_compare_gives_both_sides_one_seed(command, monkeypatch):
+    seeds = itertools.count(7)  # Every draw differs, but every run is the same: some seeds end a reply early.
+    monkeypatch.setattr("secrets.randbits", lambda _: next(seeds))
     flags = ("--backends", "reference,onnxruntime/float32", "--temperature", 1, "--max-new-tokens", 6)
-    assert "All 6 tokens are the same" in command("compare", PROMPT, "--raw", *flags)
+    assert "All 6 tokens are the same. Seed: 7." in command("compare", PROMPT, "--raw", *flags)
 
 
 def test_compare_finds_the_first_difference(command, checkpoint):
