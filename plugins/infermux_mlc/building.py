@@ -26,7 +26,7 @@ from infermux_mlc.program import Heads, Program
 
 LIBRARY_FILE = "model" + {"darwin": ".dylib", "win32": ".dll"}.get(sys.platform, ".so")
 # Raise this whenever `compiler` would build another library.
-_COMPILER_VERSION = "3"
+_COMPILER_VERSION = "4"
 # What mlc-llm logs between its longer stages, and at the end.
 _MLC_LLM_STAGES = (
     "Exporting the model",

@@ -1,13 +1,9 @@
 """Our compiler against the reference backend, on a model in which nothing is a round size."""
 
-import shutil
-
 import numpy as np
 import pytest
-import safetensors.numpy
-from mlc_rounding import as_stored
+from mlc_rounding import logprobs_with_rounded_weights
 
-import infermux
 from infermux_conformance.checkpoint import write_checkpoint
 
 # An inner size over 256 takes several runs of int32 sums.
@@ -27,25 +23,6 @@ def odd(tmp_path_factory, device):
     return write_checkpoint(tmp_path_factory.mktemp("odd"), head_dim=10 if device == "cpu" else 48, **ODD)
 
 
-def rounded(name, tensor, weights):
-    if tensor.ndim == 1 or weights == "float32":
-        return tensor
-    is_sensitive = any(part in name for part in ("embed", "q_proj", "k_proj", "v_proj"))
-    kind = "int8" if weights == "int4" and is_sensitive else weights
-    return np.ascontiguousarray(as_stored(tensor, kind), np.float32)
-
-
-def logprobs_with_rounded_weights(checkpoint, weights, folder):
-    """Leaves only the kernels' own error to be measured, and not the quantiser's."""
-    path = shutil.copytree(checkpoint, folder / "rounded") / "model.safetensors"
-    tensors = safetensors.numpy.load_file(checkpoint / "model.safetensors")
-    safetensors.numpy.save_file(
-        {name: rounded(name, value, weights) for name, value in tensors.items()}, path
-    )
-    with infermux.load(path.parent, backend="reference") as engine:
-        return engine.create_session().next_logprobs(IDS)
-
-
 def pytest_generate_tests(metafunc):
     if "weights" in metafunc.fixturenames:
         # On the CPU, test_matmul.py has the others. An int4 model holds int8 matrices too.
@@ -54,7 +31,7 @@ def pytest_generate_tests(metafunc):
 
 
 def test_a_model_of_odd_sizes(load, odd, device, weights, tmp_path):
-    expected = logprobs_with_rounded_weights(odd, weights, tmp_path)
+    expected = logprobs_with_rounded_weights(odd, weights, "cpu" if device == "cpu" else "gpu", IDS, tmp_path)
     tolerance = 0.02 if weights.startswith("int") else 0.002
     with load(odd, device=device, allow_emulation=True, weights=weights) as engine:
         assert engine.info.weights == weights

@@ -227,6 +227,8 @@ def _rotate(rows: Expr, node: Node, heads: Heads) -> PrimFunc:
 def _split(heads: Heads) -> PrimFunc:
     rows = _size("rows")
     qkv = te.placeholder((rows, heads.count, heads.size))
+    # The cache always passes these, for a rotation that the graph has done already.
+    positions, rotates = te.placeholder((rows,), "int32"), _size("rotates")
 
     def part(first: int, count: int) -> Tensor:
         return te.compute(
@@ -234,4 +236,4 @@ def _split(heads: Heads) -> PrimFunc:
         )
 
     parts = [part(0, heads.queries), *(part(heads.queries + n * heads.keys, heads.keys) for n in range(2))]
-    return _private([qkv, *parts, _size("rotates")])
+    return _private([qkv, positions, *parts, rotates])
