@@ -131,7 +131,7 @@ def test_tool_choice(subject, lone, format):
     """A forced call, and any call of a `strict` tool, fits its schema whatever the model would say. With
     `none` there is no call."""
     template, said = FORMATS[format]
-    session = subject.chat("Hello", engine=lone, chat_template=template, temperature=1)
+    session = subject.chat("Hello", engine=lone, chat_template=template, temperature=1, seed=4)
     for seed, choice in enumerate(["weather", "clock", "required"]):
         (call,) = session.clone(seed=seed).predict(tools=[WEATHER, CLOCK], tool_choice=choice).tool_calls
         assert choice in (call.name, "required")

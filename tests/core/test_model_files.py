@@ -20,7 +20,7 @@ def edit(path, **changes):
 
 def reply(model, **settings):
     with infermux.load(model, **{"backend": "reference"} | settings) as engine:
-        session = engine.create_session()
+        session = engine.create_session(seed=0)
         session.add_message("user", "Hello world")
         return session.predict(max_new_tokens=12).text
 

@@ -32,7 +32,8 @@ _FIELDS += ["tool_choice", "response_format", "regex", "grammar", "stream_option
 def one_request(server, number):
     rng = random.Random(number)
     prompt = " ".join(rng.choices(["the", "ferry", "island", "winter", "很"], k=rng.randint(1, 30)))
-    body = {"messages": [{"role": "user", "content": prompt}], "max_tokens": 6, "temperature": 1}
+    body = {"messages": [{"role": "user", "content": prompt}], "max_tokens": 6}
+    body |= {"temperature": 1, "seed": number}
 
     def post(path="/v1/chat/completions", **content):
         return server.http.post(path, **content)
