@@ -8,6 +8,8 @@ import attrs
 import numpy as np
 import pytest
 import tvm
+from tvm import tirx
+from tvm.s_tir import dlight
 
 import infermux
 from infermux.plugin import Device
@@ -90,3 +92,23 @@ def test_gpu_kernels_describe_what_cpu_kernels_compute(node, shapes, run_kernel)
     on_gpu, on_cpu = (run_kernel(function)(inputs, shape) for function in functions)
 
     np.testing.assert_allclose(on_gpu, on_cpu, atol=1e-5, rtol=1e-5, equal_nan=False)
+
+
+def test_a_lone_rows_partial_rotation_survives_its_schedule(run_kernel):
+    """Its threads run here as loops. Fusing them is what lets TVM mistake the indices."""
+    node = Node(operation="rotate", width=128, rotary_size=12, scale=0.3)
+    function = GpuKernels(tvm.target.Target("llvm")).rotate(node, HEADS, one_row=True)
+    with tvm.target.Target({"kind": "metal"} | LIMITS):
+        scheduled = dlight.ApplyDefaultSchedule(dlight.gpu.Fallback())(tvm.IRModule({"main": function}))[
+            "main"
+        ]
+
+    def serial(loop):
+        return tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.SERIAL, loop.body)
+
+    looped = scheduled.with_body(tirx.stmt_functor.ir_transform(scheduled.body, None, serial, ["tirx.For"]))
+    inputs = [np.random.default_rng(0).normal(0, 2, shape).astype("f4") for shape in ((1, 8, 16), (1, 1, 12))]
+
+    actual, expected = (run_kernel(kernel)(inputs, (1, 8, 16)) for kernel in (looped, function))
+
+    np.testing.assert_allclose(actual, expected, atol=1e-5, equal_nan=False)

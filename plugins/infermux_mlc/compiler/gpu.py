@@ -216,8 +216,10 @@ def _rotate(rows: Expr, node: Node, heads: Heads) -> PrimFunc:
             root = tirx.sqrt(squares[row, head] / float(size) + tirx.Select(is_query, *node.epsilons))
             return qkv[row, head, i] / root * tirx.Select(is_query, weights[0][i], weights[0][size + i])
 
-        partner = normal((i + half) % (2 * half)) * tirx.Select(i < half, -1.0, 1.0)
-        turned = normal(i) * angles[0, row, i % half] + partner * angles[0, row, half + i % half]
+        # Not `i % half`: in a fused loop, TVM 0.26 reads `x % size % half` as `x % half`.
+        pair = tirx.min(tirx.Select(i < half, i, i - half), half - 1)
+        partner = tirx.Select(i < half, -normal(half + pair), normal(pair))
+        turned = normal(i) * angles[0, row, pair] + partner * angles[0, row, half + pair]
         scaled = tirx.Select(i < 2 * half, turned, normal(i)) * tirx.Select(is_query, node.scale, 1.0)
         return tirx.Select(head < heads.queries + heads.keys, scaled, qkv[row, head, i])
 
