@@ -13,7 +13,7 @@ from infermux import Feature
 from infermux_conformance import variants
 from infermux_conformance.checkpoint import write_checkpoint
 from infermux_conformance.clauses import DECODER, clause, not_applicable
-from infermux_conformance.families import COVERING, FAMILIES
+from infermux_conformance.families import COVERING, FAMILIES, SHORT_CONTEXT
 
 _GEMMA, _SIGHTED_PHI = COVERING
 _REFUSALS = (infermux.UnsupportedFeatureError, infermux.ModelError)
@@ -94,3 +94,5 @@ def _check_plain(variant):
     variants.check_positions(variant)
     variants.check_forks_and_rewinds(variant)
     variants.check_together(variant, {}, {}, {})
+    if variant.most_tokens < SHORT_CONTEXT:
+        not_applicable(f"it is right within its capacity, which ends at {variant.most_tokens} tokens")

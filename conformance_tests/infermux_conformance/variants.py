@@ -28,7 +28,7 @@ class Variant:
             checkpoint, backend="reference", device="cpu", weights="float32", supported_lora_ranks=RANKS
         )
         self._driver, self._expected = Driver(engine), Driver(self._oracle)
-        self.info = self._driver.info
+        self.info, self.most_tokens = self._driver.info, engine.info.max_num_tokens
         self.short_context = long_context_after(read_json(checkpoint / "config.json")) or 2**31
         self._open = []
 
@@ -37,7 +37,7 @@ class Variant:
         return self._oracle._adapters.read(folder)
 
     def sequence(self, **spec):
-        spec = CacheSpec(max_tokens=self.engine.info.max_num_tokens, **spec)
+        spec = CacheSpec(max_tokens=self.most_tokens, **spec)
         sequence = _Sequence(spec, self._driver.call(lambda: self._driver.decoder.new_cache(spec)))
         self._open.append(sequence)
         return sequence
@@ -53,7 +53,9 @@ class Variant:
         sequence.rows = {position: row for position, row in sequence.rows.items() if position < kept}
 
     def grow(self, what, *counts):
-        """Each `(sequence, count)` takes that many new tokens, together where the decoder batches."""
+        """Each `(sequence, count)` takes that many new tokens, or those that fit, together where the
+        decoder batches."""
+        counts = [(s, min(count, self.most_tokens - len(s.ids))) for s, count in counts]
         steps = [(sequence, count) for sequence, count in counts if count]
         width = self.info.max_sequences if Feature.BATCH in self.info.features else 1
         while steps:
@@ -129,14 +131,14 @@ def check_positions(variant, **spec):
 
 
 def check_forks_and_rewinds(variant, **spec):
-    sequence = variant.sequence(**spec)
-    variant.grow("before the fork", (sequence, SHORT_CONTEXT - 7))
+    sequence, room = variant.sequence(**spec), min(SHORT_CONTEXT, variant.most_tokens)
+    variant.grow("before the fork", (sequence, room - 7))
     if Feature.FORK in variant.info.features:
         fork = variant.fork(sequence)
         for count in (1, 3):
             variant.grow("a fork and its parent", (fork, count), (sequence, 1))
     if Feature.REWIND in variant.info.features:
-        for length in (SHORT_CONTEXT - 9, SLIDING_WINDOW + 2):
+        for length in (room - 9, min(room - 9, SLIDING_WINDOW + 2)):
             variant.truncate(sequence, length)
             for count in (1, 2):
                 variant.grow(f"truncated to {length}", (sequence, count))

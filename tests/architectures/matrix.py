@@ -9,7 +9,7 @@ import pytest
 
 import infermux
 from infermux_conformance import variants
-from infermux_conformance.checkpoint import write_checkpoint
+from infermux_conformance.checkpoint import WINDOW, write_checkpoint
 from infermux_conformance.families import COVERING, FAMILIES
 
 RUNTIMES = ("onnxruntime", "openvino", "mlc")
@@ -26,6 +26,7 @@ def test_family(tmp_path, backend, weights, family):
         checkpoint, backend=backend, weights=weights, threads=1, supported_lora_ranks=ranks
     )
     with closing(variants.Variant(engine, checkpoint)) as variant:
+        assert variant.most_tokens >= WINDOW, "the checks would stop short"
         variants.check_positions(variant)
         variants.check_forks_and_rewinds(variant)
         variants.check_together(variant, {}, {}, {})
