@@ -139,6 +139,7 @@ class Pace:
             self._length = min(self._most, 2 * self._length)
             return
         self._length = min(self._most, max(accepted + 1, self._length // 2))
-        has_paid = self._seconds < self._tokens * self._plain_seconds
+        # A lone token saved no step, even if a stall has made plain steps look slow.
+        has_paid = self._tokens > 1 and self._seconds < self._tokens * self._plain_seconds
         self._pause = self._last_pause = 0 if has_paid else min(2 * self._last_pause or 1, _LONGEST_PAUSE)
         self._tokens, self._seconds = 0, 0.0
