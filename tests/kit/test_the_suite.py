@@ -88,6 +88,7 @@ def test_a_missing_runtime_is_a_failure(cli, tmp_path):
     (tmp_path / "onnxruntime.py").write_text("raise ImportError('No module named onnxruntime')")
     done = cli("conformance", "onnxruntime", env={"PYTHONPATH": tmp_path}, fails=True)
     assert "pip install onnxruntime" in done.stdout + done.stderr
+    assert " passed" not in done.stdout
 
 
 def test_a_model_of_one_file_with_its_own_tokenizer_conforms(conform):

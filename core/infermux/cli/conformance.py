@@ -45,6 +45,7 @@ def conformance(
     # In an empty folder with empty settings, so that no project's own pytest set-up takes part.
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "pytest.ini").touch()
-        pytest = [sys.executable, "-m", "pytest"]
+        # By default pytest puts the suite's folder, which is site-packages, ahead of PYTHONPATH.
+        pytest = [sys.executable, "-m", "pytest", "--import-mode=append"]
         command = [*pytest, "-c", "pytest.ini", "-q", "--tb=short", "-rN", "--pyargs", _SUITE]
         raise typer.Exit(subprocess.run([*command, *options], cwd=folder, check=False).returncode)
