@@ -79,8 +79,11 @@ class Checkpoint:
     def _stacked(self, names: Sequence[str]) -> Floats:
         parts = []
         for name in names:
+            path, data_type = self._tensors[name]
+            if data_type == "BF16":
+                import ml_dtypes  # noqa: F401 - Teaches NumPy bfloat16, which takes most of a second.
             # Opened each time: a mapping that stayed open would keep all that was read in memory.
-            with _opened(self._tensors[name][0]) as file:
+            with _opened(path) as file:
                 parts.append(file.get_tensor(name))
         values: Floats = np.concatenate(parts, dtype=np.float32, casting="unsafe")
         if not np.isfinite([values.min(), values.max()]).all():
@@ -104,9 +107,7 @@ def _shards(main: Path) -> list[Path]:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
-    # Imported late: a model that is already converted starts without them.
-    import ml_dtypes  # noqa: F401 - Teaches NumPy bfloat16.
-    import safetensors
+    import safetensors  # Imported late: a model that is already converted starts without it.
 
     message = f"{path.resolve()} is missing, truncated or not safetensors; delete it and fetch it again"
     with reraised_as(ModelError, message), safetensors.safe_open(path, framework="numpy") as file:
