@@ -14,14 +14,14 @@ from infermux.contract.metrics import VLMPerfMetrics
 from infermux.contract.protocols import Engine
 from infermux.contract.results import Feature
 from infermux.contract.settings import Request, SessionOptions
-from infermux.engine.batching import BatchingScheduler
-from infermux.engine.caches import Caches
 from infermux.engine.decoder_session import DecoderSession
-from infermux.engine.decoding import MAX_ROWS_A_STEP, Decoding
-from infermux.engine.drafts import Drafter, LookupDrafter, ModelDrafter
 from infermux.engine.engine import RUNTIME_SETTINGS, BaseEngine, Runtime, fit_max_num_tokens
-from infermux.engine.prefixes import PrefixCache
-from infermux.engine.scheduler import Scheduler
+from infermux.engine.generation.decoding import MAX_ROWS_A_STEP, Decoding
+from infermux.engine.generation.drafts import Drafter, LookupDrafter, ModelDrafter
+from infermux.engine.worker.batching import BatchingScheduler
+from infermux.engine.worker.caches import Caches
+from infermux.engine.worker.prefixes import PrefixCache
+from infermux.engine.worker.scheduler import Scheduler
 from infermux.models.adapter import AdapterReader
 from infermux.models.rope import long_context_after
 from infermux.models.vision import open_vision

@@ -10,13 +10,13 @@ import attrs
 from infermux.contract.errors import CancelledError, InputError, UnsupportedFeatureError
 from infermux.contract.protocols import Floats
 from infermux.contract.settings import SessionOptions
-from infermux.engine.chat import ChatHistory
-from infermux.engine.decoding import MAX_SCORED_IDS
-from infermux.engine.generation import Plan, Report, Start
-from infermux.engine.history import History, RawHistory
-from infermux.engine.jobs import Job, Steps
-from infermux.engine.queries import Slot
+from infermux.engine.generation.decoding import MAX_SCORED_IDS
+from infermux.engine.generation.loop import Plan, Report, Start
+from infermux.engine.history.chat import ChatHistory
+from infermux.engine.history.raw import History, RawHistory
 from infermux.engine.session import BaseSession
+from infermux.engine.worker.jobs import Job, Steps
+from infermux.engine.worker.queries import Slot
 from infermux.text.template import ChatTemplate
 
 if TYPE_CHECKING:

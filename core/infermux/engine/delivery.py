@@ -8,9 +8,9 @@ import attrs
 from infermux.contract.metrics import GenerationMetrics, VLMPerfMetrics
 from infermux.contract.protocols import Streamer
 from infermux.contract.results import Candidate, Chunk, FinishReason, Response, TokenLogprob, ToolCall
-from infermux.engine.generation import Delta, Plan, Report
-from infermux.engine.history import Reply
-from infermux.engine.jobs import End, Job
+from infermux.engine.generation.loop import Delta, Plan, Report
+from infermux.engine.history.raw import Reply
+from infermux.engine.worker.jobs import End, Job
 from infermux.text.detokenizer import CONTEXT_TOKENS
 
 

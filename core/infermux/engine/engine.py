@@ -22,12 +22,12 @@ from infermux.contract.metrics import GenerationMetrics
 from infermux.contract.protocols import Session, Tokenizer
 from infermux.contract.results import EngineInfo, Feature
 from infermux.contract.settings import Request, SessionOptions
+from infermux.engine.generation.text_only import HiddenTokenizer
+from infermux.engine.history.session_file import read_session
 from infermux.engine.planning import Limits
-from infermux.engine.scheduler import Scheduler
 from infermux.engine.session import BaseSession
-from infermux.engine.session_file import read_session
-from infermux.engine.text_only import HiddenTokenizer
-from infermux.engine.worker import Worker
+from infermux.engine.worker.scheduler import Scheduler
+from infermux.engine.worker.thread import Worker
 from infermux.models.conversion import require_weights
 from infermux.text.tokenizer import fingerprint
 

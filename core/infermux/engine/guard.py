@@ -7,8 +7,8 @@ from typing import Any
 
 from infermux.contract.errors import ClosedError, SessionBusyError
 from infermux.engine.delivery import Delivery
-from infermux.engine.jobs import Job
-from infermux.engine.worker import Worker
+from infermux.engine.worker.jobs import Job
+from infermux.engine.worker.thread import Worker
 
 # How long a new call waits for another thread to notice that its own was cancelled.
 _CANCEL_GRACE_SECONDS = 2.0

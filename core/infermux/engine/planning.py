@@ -10,8 +10,8 @@ import attrs
 from infermux.contract.errors import ConfigError, ContextOverflowError, InputError, UnsupportedFeatureError
 from infermux.contract.fields import parse_fields, suggest
 from infermux.contract.settings import Request, SamplingOptions, SessionOptions
-from infermux.engine.generation import Plan
-from infermux.engine.history import History
+from infermux.engine.generation.loop import Plan
+from infermux.engine.history.raw import History
 from infermux.text.calls import name_of, parse_tools
 from infermux.text.grammar import answer_grammar, reply_grammar
 from infermux.text.replies import ReplyFormat

@@ -8,8 +8,8 @@ import attrs
 from infermux.contract.errors import InputError
 from infermux.contract.results import Message
 from infermux.contract.vision import Picture
-from infermux.engine.history import History, Reply
-from infermux.engine.turns import Generated, Turn
+from infermux.engine.history.raw import History, Reply
+from infermux.engine.history.turns import Generated, Turn
 from infermux.text.calls import Tool, name_of
 from infermux.text.encoding import decoder_with, encode_escaped, escape_all
 from infermux.text.replies import END_THINK, THINK, ReplyFormat

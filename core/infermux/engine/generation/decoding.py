@@ -6,14 +6,14 @@ import attrs
 import numpy as np
 
 from infermux.contract.protocols import Floats
-from infermux.engine.caches import Caches
-from infermux.engine.drafts import Drafter, Pace
-from infermux.engine.generation import Plan, Report, Start
-from infermux.engine.history import History
-from infermux.engine.images import ImageEmbedder
-from infermux.engine.jobs import Job, Steps
-from infermux.engine.queries import Query, Slot
-from infermux.engine.token_writer import Speculation, TokenWriter
+from infermux.engine.generation.drafts import Drafter, Pace
+from infermux.engine.generation.images import ImageEmbedder
+from infermux.engine.generation.loop import Plan, Report, Start
+from infermux.engine.generation.tokens import Speculation, TokenWriter
+from infermux.engine.history.raw import History
+from infermux.engine.worker.caches import Caches
+from infermux.engine.worker.jobs import Job, Steps
+from infermux.engine.worker.queries import Query, Slot
 from infermux.sampling.logprobs import log_softmax
 from infermux.text.constraint import ENGINE, GrammarCompiler
 

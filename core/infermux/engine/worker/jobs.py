@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 
 import attrs
 
-from infermux.engine.queries import Query
+from infermux.engine.worker.queries import Query
 
 T = TypeVar("T")
 #: Yields the queries that it needs answered next. It runs on the worker, and is closed on a cancel.

@@ -6,10 +6,10 @@ from contextlib import suppress
 
 from infermux.contract.errors import CacheFullError, InferenceError
 from infermux.contract.results import Feature
-from infermux.engine.caches import Caches
-from infermux.engine.prefixes import PrefixCache
-from infermux.engine.queries import Query, Slot
-from infermux.engine.scheduler import Running, Scheduler
+from infermux.engine.worker.caches import Caches
+from infermux.engine.worker.prefixes import PrefixCache
+from infermux.engine.worker.queries import Query, Slot
+from infermux.engine.worker.scheduler import Running, Scheduler
 
 # The most tokens of one prompt in a step while replies are running, which wait for that step.
 _SHARED_PREFILL = 64

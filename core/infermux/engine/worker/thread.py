@@ -14,8 +14,8 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from infermux.contract.errors import ClosedError
-from infermux.engine.jobs import Job
-from infermux.engine.scheduler import Scheduler
+from infermux.engine.worker.jobs import Job
+from infermux.engine.worker.scheduler import Scheduler
 
 T = TypeVar("T")
 _POLL_SECONDS = 0.1

@@ -6,8 +6,8 @@ from typing import Any
 
 import attrs
 
-from infermux.engine.jobs import End, Job
-from infermux.engine.queries import Query
+from infermux.engine.worker.jobs import End, Job
+from infermux.engine.worker.queries import Query
 
 
 @attrs.define(eq=False)

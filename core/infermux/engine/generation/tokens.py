@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import attrs
 
 from infermux.contract.protocols import Floats, Tokenizer
-from infermux.engine.caches import Caches
-from infermux.engine.drafts import Drafter, Pace
-from infermux.engine.generation import Plan, Report, Writer
-from infermux.engine.queries import Query, Slot
+from infermux.engine.generation.drafts import Drafter, Pace
+from infermux.engine.generation.loop import Plan, Report, Writer
+from infermux.engine.worker.caches import Caches
+from infermux.engine.worker.queries import Query, Slot
 from infermux.sampling.logprobs import token_logprob
 from infermux.sampling.sampler import Sampler
 from infermux.text.constraint import Constraint

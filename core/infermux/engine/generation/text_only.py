@@ -9,8 +9,8 @@ import attrs
 from infermux.contract.backend import Prompt
 from infermux.contract.errors import InferenceError, UnsupportedFeatureError, reraised_as
 from infermux.contract.results import Message
-from infermux.engine.generation import Plan, Report, Writer
-from infermux.engine.history import History, Reply
+from infermux.engine.generation.loop import Plan, Report, Writer
+from infermux.engine.history.raw import History, Reply
 from infermux.text.replies import ReplyFormat
 
 # An odd step, so that a seed's candidates and later replies all differ.

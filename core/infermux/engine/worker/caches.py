@@ -11,8 +11,8 @@ from infermux.contract.decoder import Cache, CacheSpec, Decoder, Embeddings, Ste
 from infermux.contract.errors import CacheFullError, InferenceError, reraised_as
 from infermux.contract.protocols import Floats
 from infermux.contract.results import Feature
-from infermux.engine.history import common_prefix
-from infermux.engine.queries import ImageRow, Query, Slot
+from infermux.engine.history.raw import common_prefix
+from infermux.engine.worker.queries import ImageRow, Query, Slot
 
 _FLOAT32 = np.dtype(np.float32)
 

@@ -8,9 +8,9 @@ import attrs
 
 from infermux.contract.results import FinishReason, TokenLogprob, ToolCall
 from infermux.contract.settings import Request
-from infermux.engine.history import History
-from infermux.engine.jobs import Job, Steps
-from infermux.engine.queries import Query
+from infermux.engine.history.raw import History
+from infermux.engine.worker.jobs import Job, Steps
+from infermux.engine.worker.queries import Query
 from infermux.text.replies import ReplyFormat, ReplyReader
 from infermux.text.stops import Release, StopGate
 

@@ -7,11 +7,11 @@ from typing import Protocol
 
 import numpy as np
 
-from infermux.engine.jobs import Job, Steps
 from infermux.engine.planning import Limits
-from infermux.engine.prefixes import PrefixCache
-from infermux.engine.queries import Key, Query, Slot
-from infermux.engine.worker import Worker
+from infermux.engine.worker.jobs import Job, Steps
+from infermux.engine.worker.prefixes import PrefixCache
+from infermux.engine.worker.queries import Key, Query, Slot
+from infermux.engine.worker.thread import Worker
 from infermux.sampling.sampler import Sampler
 
 _PLACES_TRIED = 16

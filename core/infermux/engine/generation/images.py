@@ -8,9 +8,9 @@ import numpy as np
 from infermux.contract.errors import InferenceError, InputError, reraised_as
 from infermux.contract.protocols import Floats
 from infermux.contract.vision import Picture, Vision
-from infermux.engine.chat import ChatHistory
-from infermux.engine.history import History
-from infermux.engine.queries import ImageRow, Key, Query
+from infermux.engine.history.chat import ChatHistory
+from infermux.engine.history.raw import History
+from infermux.engine.worker.queries import ImageRow, Key, Query
 
 _KEPT_BYTES = 64 << 20
 

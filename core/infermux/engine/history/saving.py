@@ -7,11 +7,11 @@ import attrs
 from infermux.contract.backend import Prompt
 from infermux.contract.results import Message, ToolCall
 from infermux.contract.vision import Picture
-from infermux.engine.chat import ChatHistory
-from infermux.engine.history import History, RawHistory
-from infermux.engine.session_file import SavedCall, SavedHistory, SavedMessage, SavedPart, SavedReply
-from infermux.engine.text_only import TextHistory
-from infermux.engine.turns import Generated, Turn
+from infermux.engine.generation.text_only import TextHistory
+from infermux.engine.history.chat import ChatHistory
+from infermux.engine.history.raw import History, RawHistory
+from infermux.engine.history.session_file import SavedCall, SavedHistory, SavedMessage, SavedPart, SavedReply
+from infermux.engine.history.turns import Generated, Turn
 from infermux.media.images import encode_picture, read_picture
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Collection
 
 from infermux.contract.results import Feature
-from infermux.engine.caches import Caches
-from infermux.engine.history import common_prefix
-from infermux.engine.queries import Query, Slot
+from infermux.engine.history.raw import common_prefix
+from infermux.engine.worker.caches import Caches
+from infermux.engine.worker.queries import Query, Slot
 
 # Runtimes allocate in blocks and slots, so many short caches cost more than their tokens say.
 _MOST_KEPT = 16

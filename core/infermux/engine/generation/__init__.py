@@ -1,0 +1,1 @@
+"""The one generation loop, and the sources of its tokens."""

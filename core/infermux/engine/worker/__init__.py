@@ -1,0 +1,1 @@
+"""The thread that calls the runtime: its jobs, its scheduler and the KV caches."""
