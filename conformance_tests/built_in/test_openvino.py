@@ -8,9 +8,9 @@ import infermux
 from infermux.plugin import spread_weights
 from infermux_conformance.checkpoint import write_checkpoint
 from infermux_conformance.families import COVERING, FAMILIES
-from infermux_openvino import matrices
-from infermux_openvino.blocks import HostMemory
-from infermux_openvino.spreading import has_outliers
+from infermux_openvino.convert import matrices
+from infermux_openvino.convert.spreading import has_outliers
+from infermux_openvino.decode.blocks import HostMemory
 
 IDS = np.random.default_rng(0).integers(60, 90, 200).tolist()
 

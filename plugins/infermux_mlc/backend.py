@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from infermux.plugin import Backend, Device, Engine, Graph, LoadRequest, require_convertible
-from infermux_mlc import install
+from infermux_mlc.devices import install
 from infermux_mlc.options import MLCOptions
 
 
@@ -20,12 +20,12 @@ class MLCBackend(Backend):
     priority = 5
 
     def devices(self) -> list[Device]:
-        from infermux_mlc.devices import find_devices
+        from infermux_mlc.devices.discovery import find_devices
 
         return find_devices()
 
     def why_missing(self, device: str) -> str:
-        from infermux_mlc.devices import why_missing
+        from infermux_mlc.devices.discovery import why_missing
 
         return why_missing(device)
 
@@ -47,7 +47,7 @@ class MLCBackend(Backend):
         require_convertible(name, config, f"Export it, and load the folder OUT: {export}")
 
     def convert(self, request: LoadRequest) -> Path:
-        from infermux_mlc.convert import convert
+        from infermux_mlc.convert.converter import convert
 
         return convert(request)
 

@@ -8,14 +8,14 @@ from infermux.plugin import (
     require_activations,
     require_weights,
 )
-from infermux_mlc.building import activation_types, library_for
-from infermux_mlc.conversation import read_assets
-from infermux_mlc.convert import convert
-from infermux_mlc.decoder import MLCDecoder
-from infermux_mlc.devices import largest_buffer, use_threads
-from infermux_mlc.folder import Folder, read_folder
-from infermux_mlc.library import load_library, require_loadable
-from infermux_mlc.program import MAX_ROWS, PAGE
+from infermux_mlc.convert.converter import convert
+from infermux_mlc.decode.decoder import MLCDecoder
+from infermux_mlc.decode.library import load_library, require_loadable
+from infermux_mlc.devices.building import activation_types, library_for
+from infermux_mlc.devices.discovery import largest_buffer, use_threads
+from infermux_mlc.format.conversation import read_assets
+from infermux_mlc.format.folder import Folder, read_folder
+from infermux_mlc.format.program import MAX_ROWS, PAGE
 
 # A GPU's memory is taken at load, so by default it holds this many tokens, or one session's if that is more.
 _DEFAULT_GPU_TOKENS = 8192

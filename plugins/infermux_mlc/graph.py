@@ -13,9 +13,9 @@ import tvm
 from numpy.typing import NDArray
 
 from infermux.plugin import Graph, LoadRequest, Port, UnsupportedFeatureError
-from infermux_mlc.building import LIBRARY_FILE, digest_of, run_compiler
-from infermux_mlc.devices import target_of, use_threads
-from infermux_mlc.job import STAGE_DONE
+from infermux_mlc.devices.building import LIBRARY_FILE, digest_of, run_compiler
+from infermux_mlc.devices.discovery import target_of, use_threads
+from infermux_mlc.format.job import STAGE_DONE
 
 # Raise this whenever `graph_compiler` would build another library.
 _COMPILER_VERSION = "1"
@@ -66,7 +66,9 @@ def _read(tensor: onnx.TensorProto, folder: Path) -> Any:
 def _library_for(request: LoadRequest, path: Path) -> Path:
     def build(folder: Path) -> None:
         output = folder / LIBRARY_FILE
-        run_compiler(request, ["infermux_mlc.graph_compiler", path, output], output, [STAGE_DONE], _STAGES)
+        run_compiler(
+            request, ["infermux_mlc.compiler.onnx_graph", path, output], output, [STAGE_DONE], _STAGES
+        )
 
     key = {
         "model": "compiled graph",

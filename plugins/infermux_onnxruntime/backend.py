@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from infermux.plugin import Backend, Device, Engine, Graph, LoadRequest, require_convertible
-from infermux_onnxruntime.distributions import describe_clash
+from infermux_onnxruntime.devices.distributions import describe_clash
 from infermux_onnxruntime.options import OnnxRuntimeOptions
 
 
@@ -18,12 +18,12 @@ class OnnxRuntimeBackend(Backend):
     priority = 20
 
     def devices(self) -> list[Device]:
-        from infermux_onnxruntime.devices import find_providers
+        from infermux_onnxruntime.devices.discovery import find_providers
 
         return [provider.device for provider in find_providers()]
 
     def why_missing(self, device: str) -> str:
-        from infermux_onnxruntime.devices import why_missing
+        from infermux_onnxruntime.devices.discovery import why_missing
 
         return why_missing(device)
 
@@ -35,7 +35,7 @@ class OnnxRuntimeBackend(Backend):
         require_convertible(name, config, f"Export it, and load the folder OUT: {export}")
 
     def convert(self, request: LoadRequest) -> Path:
-        from infermux_onnxruntime.convert import convert
+        from infermux_onnxruntime.convert.converter import convert
 
         return convert(request)
 

@@ -3,12 +3,12 @@ from pathlib import Path
 import attrs
 
 from infermux.plugin import DecoderEngine, LoadRequest, require_activations, require_weights
-from infermux_onnxruntime.convert import MODEL_FILE, convert
-from infermux_onnxruntime.decoder import OnnxDecoder
-from infermux_onnxruntime.devices import provider_for
-from infermux_onnxruntime.opening import open_session
-from infermux_onnxruntime.provider import Provider
-from infermux_onnxruntime.survey import saved_survey, survey_model
+from infermux_onnxruntime.convert.converter import MODEL_FILE, convert
+from infermux_onnxruntime.decode.decoder import OnnxDecoder
+from infermux_onnxruntime.decode.interface import read_interface, saved_interface
+from infermux_onnxruntime.devices.discovery import provider_for
+from infermux_onnxruntime.devices.opening import open_session
+from infermux_onnxruntime.devices.provider import Provider
 
 
 class OnnxRuntimeEngine(DecoderEngine):
@@ -21,7 +21,9 @@ class OnnxRuntimeEngine(DecoderEngine):
 
 
 def _open_decoder(path: Path, provider: Provider, request: LoadRequest) -> OnnxDecoder:
-    survey = survey_model(path, request.model) if request.model.format == "onnx" else saved_survey(path)
-    require_weights(request, survey.weights)
-    require_activations(request, survey.weights, (survey.activations,))
-    return OnnxDecoder(open_session(path, provider, request), provider, survey, request.kv_cache_bytes)
+    interface = (
+        read_interface(path, request.model) if request.model.format == "onnx" else saved_interface(path)
+    )
+    require_weights(request, interface.weights)
+    require_activations(request, interface.weights, (interface.activations,))
+    return OnnxDecoder(open_session(path, provider, request), provider, interface, request.kv_cache_bytes)

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from infermux.plugin import Graph, LoadRequest, Port
-from infermux_onnxruntime.devices import provider_for
-from infermux_onnxruntime.opening import open_session
+from infermux_onnxruntime.devices.discovery import provider_for
+from infermux_onnxruntime.devices.opening import open_session
 from infermux_onnxruntime.runtime import ort
 
 _NUMPY_NAMES = {"float": "float32", "double": "float64"}

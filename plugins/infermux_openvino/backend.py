@@ -17,12 +17,12 @@ class OpenVINOBackend(Backend):
     priority = 10
 
     def devices(self) -> list[Device]:
-        from infermux_openvino.devices import find_devices
+        from infermux_openvino.devices.discovery import find_devices
 
         return list(find_devices())
 
     def why_missing(self, device: str) -> str:
-        from infermux_openvino.devices import why_missing
+        from infermux_openvino.devices.discovery import why_missing
 
         return why_missing(device)
 
@@ -31,7 +31,7 @@ class OpenVINOBackend(Backend):
         require_convertible(name, config, f"Export it, and load the folder OUT: {export}")
 
     def convert(self, request: LoadRequest) -> Path:
-        from infermux_openvino.convert import convert
+        from infermux_openvino.convert.converter import convert
 
         return convert(request)
 

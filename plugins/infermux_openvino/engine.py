@@ -12,16 +12,16 @@ from infermux.plugin import (
     read_text_assets,
     require_weights,
 )
-from infermux_openvino.blocks import block_memory
-from infermux_openvino.compiling import compile_model
-from infermux_openvino.convert import MODEL_FILE, convert
-from infermux_openvino.inputs import foreign_inputs
-from infermux_openvino.npu import NpuDecoder
-from infermux_openvino.paged import PagedDecoder, page_model
-from infermux_openvino.precision import require_precision, weights_of
-from infermux_openvino.rows import add_rows_input
+from infermux_openvino.convert.converter import MODEL_FILE, convert
+from infermux_openvino.decode.blocks import block_memory
+from infermux_openvino.decode.inputs import foreign_inputs
+from infermux_openvino.decode.npu import NpuDecoder
+from infermux_openvino.decode.paged import PagedDecoder, page_model
+from infermux_openvino.decode.rows import add_rows_input
+from infermux_openvino.decode.stateful import StatefulDecoder
+from infermux_openvino.devices.compiling import compile_model
+from infermux_openvino.devices.precision import require_precision, weights_of
 from infermux_openvino.runtime import ov, shared_core
-from infermux_openvino.stateful import StatefulDecoder
 
 _INPUTS = {"input_ids", "attention_mask", "position_ids", "beam_idx"}
 

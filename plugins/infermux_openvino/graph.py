@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from infermux.plugin import Graph, LoadRequest, Port
-from infermux_openvino.compiling import compile_model
-from infermux_openvino.precision import weights_of
+from infermux_openvino.devices.compiling import compile_model
+from infermux_openvino.devices.precision import weights_of
 from infermux_openvino.runtime import ov, shared_core
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import infermux
 from infermux_conformance.probes import Driver
-from infermux_onnxruntime.shelf import Shelf
+from infermux_onnxruntime.decode.shelf import Shelf
 
 
 @pytest.fixture

@@ -9,10 +9,10 @@ from types import SimpleNamespace
 import pytest
 
 from infermux import DeviceUnavailableError
-from infermux_onnxruntime import webgpu as webgpu_module
 from infermux_onnxruntime.backend import OnnxRuntimeBackend
+from infermux_onnxruntime.devices import webgpu as webgpu_module
 from infermux_onnxruntime.runtime import ort
-from infermux_openvino import devices as openvino_devices
+from infermux_openvino.devices import discovery as openvino_devices
 
 EMULATED = [("onnxruntime", "webgpu"), ("onnxruntime", "gpu"), ("openvino", "npu"), ("auto", "npu")]
 

@@ -5,8 +5,8 @@ import subprocess
 import pytest
 
 from infermux import DeviceUnavailableError, UnsupportedFeatureError
-from infermux_onnxruntime import cuda
 from infermux_onnxruntime.backend import OnnxRuntimeBackend
+from infermux_onnxruntime.devices import cuda
 from infermux_onnxruntime.runtime import ort
 
 DRIVER = r"""

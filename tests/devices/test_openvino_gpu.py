@@ -3,7 +3,7 @@
 from types import SimpleNamespace
 
 from infermux_openvino import engine as engine_module
-from infermux_openvino.blocks import RemoteMemory
+from infermux_openvino.decode.blocks import RemoteMemory
 from infermux_openvino.runtime import ov
 
 

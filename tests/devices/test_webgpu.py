@@ -13,10 +13,11 @@ from infermux.loading.registry import Registry
 from infermux.plugin import Device
 from infermux_conformance.checkpoint import write_checkpoint
 from infermux_conformance.probes import Driver
-from infermux_onnxruntime import devices, probe
-from infermux_onnxruntime.provider import CPU, OtherProvider
+from infermux_onnxruntime.devices import discovery as devices
+from infermux_onnxruntime.devices import probe
+from infermux_onnxruntime.devices.provider import CPU, OtherProvider
+from infermux_onnxruntime.devices.webgpu import WebGpuProvider
 from infermux_onnxruntime.runtime import ort
-from infermux_onnxruntime.webgpu import WebGpuProvider
 
 EXACT = 1e-6
 

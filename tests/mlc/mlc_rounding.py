@@ -5,7 +5,7 @@ import safetensors.numpy
 
 import infermux
 from infermux.plugin import quantize_int4, quantize_int8
-from infermux_mlc.program import GROUP
+from infermux_mlc.format.program import GROUP
 
 
 def as_stored(matrix, weights, layout="cpu"):

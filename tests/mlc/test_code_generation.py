@@ -19,10 +19,10 @@ from infermux_mlc.compiler import build
 from infermux_mlc.compiler.cpu.kernels import CpuKernels
 from infermux_mlc.compiler.cpu.tuning import Tuning
 from infermux_mlc.compiler.gpu import GpuKernels
-from infermux_mlc.devices import target_of
-from infermux_mlc.folder import read_folder
-from infermux_mlc.job import Job
-from infermux_mlc.program import Heads, Node
+from infermux_mlc.devices.discovery import target_of
+from infermux_mlc.format.folder import read_folder
+from infermux_mlc.format.job import Job
+from infermux_mlc.format.program import Heads, Node
 
 LIMITS = {"max_num_threads": 256, "max_threads_per_block": 256, "max_shared_memory_per_block": 32768}
 GPUS = {"metal": {"thread_warp_size": 32}, "cuda": {"arch": "sm_80"}}

@@ -7,7 +7,7 @@ import infermux
 from infermux.plugin import CacheFullError
 from infermux_conformance.checkpoint import write_checkpoint
 from infermux_conformance.probes import Driver
-from infermux_mlc import devices
+from infermux_mlc.devices import discovery as devices
 
 
 def test_a_missing_device(load, checkpoint):

@@ -15,10 +15,11 @@ import infermux
 from infermux.plugin import ModelFiles
 from infermux.text.template import ChatTemplate
 from infermux_conformance.checkpoint import write_checkpoint
-from infermux_mlc import backend, building
-from infermux_mlc.conversation import read_assets
-from infermux_mlc.folder import read_folder
-from infermux_mlc.shards import read_index
+from infermux_mlc import backend
+from infermux_mlc.devices import building
+from infermux_mlc.format.conversation import read_assets
+from infermux_mlc.format.folder import read_folder
+from infermux_mlc.format.shards import read_index
 
 INSTRUCT = {
     "system_template": "[INST] <<SYS>>{system_message}<</SYS>>",

@@ -7,14 +7,15 @@ from mlc_rounding import logprobs_with_rounded_weights
 
 from infermux_conformance.checkpoint import write_checkpoint
 from infermux_conformance.families import FAMILIES
-from infermux_mlc import convert, engine
+from infermux_mlc import engine
 from infermux_mlc.compiler import build
 from infermux_mlc.compiler.cpu.kernels import CpuKernels
 from infermux_mlc.compiler.cpu.tuning import Tuning
 from infermux_mlc.compiler.gpu import GpuKernels, _split
-from infermux_mlc.devices import target_of
-from infermux_mlc.job import Job
-from infermux_mlc.operations import record
+from infermux_mlc.convert import converter as convert
+from infermux_mlc.convert.operations import record
+from infermux_mlc.devices.discovery import target_of
+from infermux_mlc.format.job import Job
 
 IDS = list(range(60, 100))
 

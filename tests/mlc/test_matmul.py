@@ -9,9 +9,9 @@ from mlc_rounding import as_stored
 from infermux.plugin import Device
 from infermux_mlc.compiler.cpu.matmul import matmul
 from infermux_mlc.compiler.cpu.tuning import Tuning
-from infermux_mlc.devices import target_of
-from infermux_mlc.matrices import pack
-from infermux_mlc.program import Packing
+from infermux_mlc.convert.matrices import pack
+from infermux_mlc.devices.discovery import target_of
+from infermux_mlc.format.program import Packing
 
 HERE = target_of(Device(name="cpu", kind="cpu"))
 WAYS = [(weights, "float32", ()) for weights in ("float32", "float16", "int8", "int4")]

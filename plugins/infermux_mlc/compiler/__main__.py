@@ -7,7 +7,7 @@ from pathlib import Path
 import cattrs
 
 from infermux_mlc.compiler.build import build
-from infermux_mlc.job import STAGE_DONE, Job
+from infermux_mlc.format.job import STAGE_DONE, Job
 
 
 def main(job: str, library: str) -> None:

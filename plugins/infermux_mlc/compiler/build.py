@@ -11,8 +11,8 @@ from infermux_mlc.compiler.cpu.kernels import CpuKernels
 from infermux_mlc.compiler.cpu.tuning import Tuning
 from infermux_mlc.compiler.graph import build_module
 from infermux_mlc.compiler.kernels import Kernels
-from infermux_mlc.job import Job
-from infermux_mlc.program import MAX_ROWS, MAX_TOKENS
+from infermux_mlc.format.job import Job
+from infermux_mlc.format.program import MAX_ROWS, MAX_TOKENS
 
 # The kernels are vectorised and unrolled already, so LLVM's higher levels would only take time.
 _LLVM_OPTIONS = {"opt-level": 1}

@@ -7,7 +7,7 @@ import numpy as np
 from tvm import relax, tirx
 
 from infermux_mlc.compiler.kernels import Kernels
-from infermux_mlc.program import Program
+from infermux_mlc.format.program import Program
 
 # Layers differ in how they rotate, so the graph has done that already.
 _NO_ROTATION = 0

@@ -11,7 +11,7 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as tir
 
 from infermux_mlc.compiler.kernels import GATE_TERMS, CacheKernels, PrimFunc
-from infermux_mlc.program import GROUP, INT8_ZERO, PAGE, Heads, Node, Packing
+from infermux_mlc.format.program import GROUP, INT8_ZERO, PAGE, Heads, Node, Packing
 
 Expr = Any
 Tensor = Any

@@ -10,7 +10,7 @@ from tvm import relax, tirx
 
 from infermux_mlc.compiler.cache import add_cache
 from infermux_mlc.compiler.kernels import Kernels
-from infermux_mlc.program import MAX_ROWS, MAX_TOKENS, Node, Program
+from infermux_mlc.format.program import MAX_ROWS, MAX_TOKENS, Node, Program
 
 Value = Any
 #: Whose logits a function gives.

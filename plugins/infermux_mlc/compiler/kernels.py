@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import attrs
 
-from infermux_mlc.program import Heads, Node
+from infermux_mlc.format.program import Heads, Node
 
 PrimFunc = Any
 

@@ -14,7 +14,7 @@ from infermux_mlc.compiler.cpu.ir import Array, Expr, Register
 from infermux_mlc.compiler.cpu.pages import keys_at, pages_argument, put
 from infermux_mlc.compiler.cpu.softmax import Call, HeadGroup, Results, Span
 from infermux_mlc.compiler.cpu.tuning import Tuning
-from infermux_mlc.program import PAGE, Heads
+from infermux_mlc.format.program import PAGE, Heads
 
 # A decoding step has fewer groups of heads than a CPU has cores, so threads share out a sequence's pages too.
 _SLICE_TOKENS, _MOST_SLICES = 256, 8

@@ -5,7 +5,7 @@ from infermux_mlc.compiler.cpu import attention, pages, rotation, rows
 from infermux_mlc.compiler.cpu.matmul import matmul
 from infermux_mlc.compiler.cpu.tuning import Tuning
 from infermux_mlc.compiler.kernels import CacheKernels, PrimFunc
-from infermux_mlc.program import Heads, Node
+from infermux_mlc.format.program import Heads, Node
 
 # These are most of TVM's time on unrolled code, and LLVM does their work anyway. Allocations that
 # StorageRewrite merged would no longer be kept in registers.

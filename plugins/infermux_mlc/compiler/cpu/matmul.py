@@ -12,7 +12,7 @@ from infermux_mlc.compiler.cpu import ir
 from infermux_mlc.compiler.cpu.ir import Array, Expr
 from infermux_mlc.compiler.cpu.products import FloatProduct, IntegerProduct, Product, Weights
 from infermux_mlc.compiler.cpu.tuning import Tuning
-from infermux_mlc.program import BLOCK, Format
+from infermux_mlc.format.program import BLOCK, Format
 
 
 @ir.kernel

@@ -5,7 +5,7 @@ So a head's keys lie as `[size, PAGE]`, and one vector scores a whole page. Valu
 
 from infermux_mlc.compiler.cpu import ir
 from infermux_mlc.compiler.cpu.ir import Array, Expr
-from infermux_mlc.program import PAGE, Heads
+from infermux_mlc.format.program import PAGE, Heads
 
 
 def pages_argument(heads: Heads) -> Array:

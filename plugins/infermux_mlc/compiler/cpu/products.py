@@ -9,7 +9,7 @@ from tvm import tirx
 
 from infermux_mlc.compiler.cpu import ir
 from infermux_mlc.compiler.cpu.ir import Array, Expr, Register
-from infermux_mlc.program import BLOCK, GROUP, INT8_ZERO, Format, Packing
+from infermux_mlc.format.program import BLOCK, GROUP, INT8_ZERO, Format, Packing
 
 _PREFETCH_BYTES = 4096
 _INT16_MAX = 32767

@@ -5,7 +5,7 @@ from tvm import tirx
 from infermux_mlc.compiler.cpu import ir
 from infermux_mlc.compiler.cpu.ir import Expr
 from infermux_mlc.compiler.cpu.rows import normalise
-from infermux_mlc.program import Heads, Node
+from infermux_mlc.format.program import Heads, Node
 
 
 @ir.kernel

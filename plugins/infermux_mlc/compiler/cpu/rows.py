@@ -8,7 +8,7 @@ from tvm import tirx
 from infermux_mlc.compiler.cpu import ir
 from infermux_mlc.compiler.cpu.ir import Array, Expr
 from infermux_mlc.compiler.kernels import GATE_TERMS
-from infermux_mlc.program import BLOCK, INT8_ZERO, Packing
+from infermux_mlc.format.program import BLOCK, INT8_ZERO, Packing
 
 
 @ir.kernel

@@ -11,7 +11,7 @@ from infermux_mlc.compiler.cpu import ir
 from infermux_mlc.compiler.cpu.ir import Array, Expr, Register
 from infermux_mlc.compiler.cpu.pages import keys_at, values_at
 from infermux_mlc.compiler.cpu.tuning import Tuning
-from infermux_mlc.program import PAGE, Heads
+from infermux_mlc.format.program import PAGE, Heads
 
 _NEVER = -1e30
 # Up to this many query heads share each load of their keys and values.

@@ -1,0 +1,1 @@
+"""What is stored in an MLC folder, and what the compiler is handed."""

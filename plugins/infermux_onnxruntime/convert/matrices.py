@@ -1,0 +1,130 @@
+"""A matrix in each weight type, as a product and as a table of embeddings."""
+
+from typing import Any
+
+import attrs
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from infermux.plugin import (
+    Floats,
+    Matrix,
+    hadamard,
+    pack_nibbles,
+    quantize_int4,
+    quantize_int8,
+    spread_weights,
+    to_float16,
+)
+from infermux_onnxruntime.convert.writer import MICROSOFT, GraphWriter
+
+# Larger blocks are faster, and less exact: int8 activations get one scale for each block too.
+_SMALL_BLOCK, _LARGE_BLOCK, _LARGEST_BLOCK = 32, 64, 128
+#: `MatMulNBits`' accuracy level for each type of activations.
+ACCURACY_LEVELS = {"float32": 1, "float16": 2, "int8": 4}
+
+
+@attrs.frozen(kw_only=True)
+class Recipe:
+    """All that decides a graph, besides the checkpoint."""
+
+    weights: str
+    activations: str
+    on_gpu: bool
+    #: The architecture's outliers are spread, so every matrix can have large blocks.
+    is_spread: bool
+
+    @property
+    def float_type(self) -> type[np.floating]:
+        """Of the values between operators, and of the KV cache."""
+        return np.float16 if self.activations == "float16" else np.float32
+
+    def floats(self, values: Floats) -> NDArray[Any]:
+        return to_float16(values) if self.activations == "float16" else values
+
+
+class FloatMatrix:
+    def __init__(self, graph: GraphWriter, matrix: Matrix, recipe: Recipe, *, is_table: bool) -> None:
+        self._graph = graph
+        self._recipe = recipe
+        self._is_table = is_table
+        values = matrix.load() if is_table else matrix.load().T
+        self._values = graph.constant(to_float16(values) if recipe.weights == "float16" else values)
+
+    def multiply(self, x: ir.Value) -> ir.Value:
+        graph, weights = self._graph, self._widened(self._values)
+        if not self._is_table:
+            return graph.op("MatMul", x, weights)
+        if not self._recipe.on_gpu:
+            return graph.op("FusedMatMul", x, weights, transB=1, domain=MICROSOFT)
+        batch_axis = graph.integers([0])  # WebGPU has no FusedMatMul, and Gemm takes only matrices.
+        product = graph.op("Gemm", graph.op("Squeeze", x, batch_axis), weights, transB=1)
+        return graph.op("Unsqueeze", product, batch_axis)
+
+    def look_up(self, ids: ir.Value) -> ir.Value:
+        return self._widened(self._graph.op("Gather", self._values, ids))
+
+    def _widened(self, values: ir.Value) -> ir.Value:
+        if self._recipe.weights == self._recipe.activations:
+            return values
+        return self._graph.cast(values, self._recipe.float_type)
+
+
+class QuantizedMatrix:
+    def __init__(self, graph: GraphWriter, matrix: Matrix, recipe: Recipe, *, is_vocabulary: bool) -> None:
+        self._graph = graph
+        self._recipe = recipe
+        self._inputs = matrix.shape[1]
+        bits = 8 if recipe.weights == "int8" or matrix.sensitive or is_vocabulary else 4
+        # Beside the error of 4 bits, that of large blocks in 8 bits does not count.
+        tolerant = is_vocabulary or (bits == 8 if recipe.weights == "int4" else not matrix.sensitive)
+        large = (
+            (tolerant or recipe.is_spread)
+            and recipe.activations == "int8"
+            and not self._inputs % _LARGE_BLOCK
+        )
+        self._block_size = _LARGE_BLOCK if large else _SMALL_BLOCK
+        if recipe.is_spread and self._inputs > matrix.shape[0] and not self._inputs % _LARGEST_BLOCK:
+            self._block_size = _LARGEST_BLOCK  # Long rows average their errors out.
+        self._attributes = {
+            "N": matrix.shape[0],
+            "K": matrix.shape[1],
+            "bits": bits,
+            "block_size": self._block_size,
+            "accuracy_level": ACCURACY_LEVELS[recipe.activations],
+        }
+        # A few of the head's inputs dwarf the rest, and would set the scales of their blocks. Rotating
+        # the blocks of both factors spreads them out, and leaves the product as it was.
+        rotated = large and is_vocabulary and not recipe.is_spread
+        self._rotation = graph.constant(hadamard(_LARGE_BLOCK)) if rotated else None
+        weights = spread_weights(matrix.load()) if rotated else matrix.load()
+        quantized = (quantize_int8 if bits == 8 else quantize_int4)(weights, self._block_size)
+        # Without zero points, the operator reads bytes around 128.
+        values = quantized.values.view(np.uint8) ^ 0x80 if bits == 8 else pack_nibbles(quantized.values)
+        self._parts = [graph.constant(values), graph.constant(recipe.floats(quantized.scales))]
+        if quantized.zero_points is not None:
+            self._parts.append(graph.constant(pack_nibbles(quantized.zero_points)))
+
+    def multiply(self, x: ir.Value) -> ir.Value:
+        graph = self._graph
+        if self._rotation:
+            x = self._join(graph.op("Reshape", x, graph.integers([0, 0, -1, self._block_size])))
+        return graph.op("MatMulNBits", x, *self._parts, domain=MICROSOFT, **self._attributes)
+
+    def look_up(self, ids: ir.Value) -> ir.Value:
+        """For 8 bits. It reads the very bytes of a tied head."""
+        graph = self._graph
+        values, scales = (graph.op("Gather", part, ids) for part in self._parts)
+        values = graph.cast(values, self._recipe.float_type)
+        values = graph.op("Sub", values, graph.constant(self._recipe.floats(np.array(128, np.float32))))
+        rows = self._join(graph.op("Mul", values, graph.op("Unsqueeze", scales, graph.integers([-1]))))
+        if self._inputs % self._block_size:
+            rows = graph.op("Slice", rows, *map(graph.integers, ([0], [self._inputs], [2])))
+        return rows
+
+    def _join(self, blocks: ir.Value) -> ir.Value:
+        """Rows from `[batch, tokens, blocks, block size]`, with the rotation done or undone."""
+        if self._rotation:
+            blocks = self._graph.op("MatMul", blocks, self._rotation)
+        return self._graph.op("Reshape", blocks, self._graph.integers([0, 0, -1]))

@@ -1,0 +1,1 @@
+"""Finds the devices, and makes a model ready to run on one."""

@@ -1,0 +1,32 @@
+"""Converts a checkpoint to OpenVINO IR, once."""
+
+from pathlib import Path
+
+from infermux.plugin import Architecture, LoadRequest, ModelError, convert_checkpoint
+from infermux_openvino.convert.matrices import MatrixStore
+from infermux_openvino.convert.operations import build_model
+from infermux_openvino.devices.precision import require_precision
+from infermux_openvino.runtime import ov
+
+MODEL_FILE = "openvino_model.xml"
+# Raise this whenever `operations` would build another graph.
+_GRAPH_VERSION = "5"
+
+
+def convert(request: LoadRequest) -> Path:
+    for_npu = request.device.kind == "npu"
+    weights = request.settings.weights.replace("auto", "int4" if for_npu else "int8")
+    require_precision(request, weights)
+
+    def write(architecture: Architecture, folder: Path) -> None:
+        model = build_model(architecture, MatrixStore(weights, for_npu=for_npu))
+        try:
+            ov.save_model(model, folder / MODEL_FILE, compress_to_fp16=False)
+        except RuntimeError as error:  # OpenVINO does not say why a write failed.
+            raise ModelError(
+                f"Cannot write to {folder.parent}. Free some space, or set cache_dir."
+            ) from error
+
+    return convert_checkpoint(
+        request, {"weights": weights, "graph": _GRAPH_VERSION, "runtime": ov.__version__}, write
+    )

@@ -1,0 +1,1 @@
+"""Runs a language model step by step, and keeps its KV caches."""
