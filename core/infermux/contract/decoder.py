@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
-from typing import Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 import attrs
 
@@ -20,6 +20,11 @@ class DecoderInfo:
     #: The weights' real type, spelt as the `weights` setting is.
     weights: str
     cache_bytes_per_token: int
+    #: What each cache holds besides, whatever its length, such as the rings of sliding-window layers.
+    fixed_cache_bytes: int = 0
+    #: The size of one sequence's recurrent state, which sums up all its tokens and so cannot be truncated.
+    #: If there is any, `Feature.REWIND` stands for `Cache.snapshot` and `Cache.restore`, not for `truncate`.
+    state_bytes: int = 0
     features: Collection[Feature] = ()
     #: The most tokens that one cache can hold, where that is less than the model's window.
     capacity: int | None = None
@@ -56,7 +61,7 @@ class CacheSpec:
 
 
 class Cache(ABC):
-    """The keys and values of one sequence."""
+    """The keys and values of one sequence, and its recurrent state."""
 
     def fork(self) -> Self:
         """An independent copy. Called only under `Feature.FORK`; may raise `CacheFullError`."""
@@ -65,6 +70,20 @@ class Cache(ABC):
     def truncate(self, length: int) -> int:
         """Keep at most `length` tokens, and say how many. Called only under `Feature.REWIND`."""
         raise UnsupportedFeatureError(f"{type(self).__name__} declares 'rewind' but has no truncate.")
+
+    def snapshot(self) -> object:
+        """A copy of the recurrent state alone, which later steps leave as it is. It is freed when dropped.
+
+        Called only under `Feature.REWIND`, with `state_bytes`, on a cache that holds tokens.
+        """
+        raise UnsupportedFeatureError(f"{type(self).__name__} has state and 'rewind', but no snapshot.")
+
+    def restore(self, snapshot: Any, length: int) -> None:
+        """Keep the first `length` tokens, and copy back the state that `snapshot` took after them.
+
+        A snapshot may be restored many times, also into forks, and after its own cache has closed.
+        """
+        raise UnsupportedFeatureError(f"{type(self).__name__} has state and 'rewind', but no restore.")
 
     @abstractmethod
     def close(self) -> None:
