@@ -11,13 +11,14 @@ from numpy.typing import NDArray
 from infermux.plugin import Graph, LoadRequest, Port
 from infermux_openvino.devices.compiling import compile_model
 from infermux_openvino.devices.precision import weights_of
+from infermux_openvino.devices.reading import without_symlinks
 from infermux_openvino.runtime import ov, shared_core
 
 
 class OpenVINOGraph(Graph):
     def __init__(self, request: LoadRequest, path: Path) -> None:
         core = shared_core()
-        model = core.read_model(path)
+        model = core.read_model(without_symlinks(request, path))
         self.inputs, self.outputs = _ports(model.inputs), _ports(model.outputs)
         compiled = compile_model(core, model, _weights(model), _for_file(request, path))
         self._request = compiled.create_infer_request()

@@ -5,7 +5,12 @@ import http.server
 import json
 import threading
 
+import numpy as np
+import onnx
 import pytest
+
+from infermux.models.hub import download
+from infermux_conformance.voice import write_voice
 
 COMMIT, OLD_COMMIT = "a" * 40, "b" * 40
 
@@ -53,11 +58,16 @@ def hub(checkpoint, cli, tmp_path):
         }
         endpoint = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_OFFLINE": "0"}
 
-        def run(*flags, model="owner/model", env=None, **options):
-            arguments = ["run", "--raw", "[other end]", *(["-m", model] if model else []), *flags]
-            return cli(*arguments, env=home | endpoint | (env or {}), **options)
+        def command(*arguments, env=None, **options):
+            cache = {"INFERMUX_CACHE_DIR": tmp_path / "cache"}
+            return cli(*arguments, env=home | endpoint | cache | (env or {}), **options)
 
-        server.run = run
+        def run(*flags, model="owner/model", **options):
+            return command(
+                "run", "--raw", "[other end]", *(["-m", model] if model else []), *flags, **options
+            )
+
+        server.command, server.run = command, run
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()
@@ -114,3 +124,64 @@ def test_models_out_of_reach(hub):
     assert "Accept its terms" in hub.run(model="owner/gated", fails=True).stderr
     assert "Check the name" in hub.run(model="owner/absent", fails=True).stderr
     assert "not cached" in hub.run(env={"HF_HUB_OFFLINE": "1"}, fails=True).stderr
+
+
+def test_pull_list_and_rm(hub, tmp_path):
+    def listed():
+        return json.loads(hub.command("list", "--json").stdout)["models"]
+
+    assert listed() == []
+    assert "ready for onnxruntime" in hub.command("pull", "owner/model").stdout
+    hub.requests.clear()
+    done = hub.run(env={"HF_HUB_OFFLINE": "1"})
+    assert (done.stdout, done.stderr, hub.requests) == ("bye\n", "", [])
+    (model,) = listed()
+    assert (model["model"], model["kind"]) == ("owner/model", "chat")
+    assert model["download_bytes"] == sum(len(hub.files[name]) for name in hub.downloads)
+    assert model["converted_bytes"] > 0
+    assert "Did you mean 'owner/model'" in hub.command("rm", "owner/modle", fails=True).stderr
+    hub.command("rm", "owner/model")
+    assert listed() == [model | {"backends": [], "converted_bytes": 0, "bytes": model["download_bytes"]}]
+    hub.command("rm", "owner/model", "--downloads")
+    assert listed() == [] == list(tmp_path.glob("hf/hub/models*"))
+
+
+def test_progress_never_goes_back(monkeypatch):
+    def download_as_xet_does(*_, tqdm_class, **__):
+        written, received = tqdm_class(total=100), tqdm_class(total=100)
+        received.update(60)
+        written.update(20)
+        received.total = 150
+        received.update(55)
+        written.update(80)
+        return "commit/weights"
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download_as_xet_does)
+    seen = []
+    download("owner/model", "weights", None, lambda _, *counts: seen.append(counts))
+    assert seen == [(60, 100), (60, 100), (100, 100), (100, 100)]
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [("pytorch_model.bin", "save_pretrained"), ("consolidated.safetensors", "transformers' layout")],
+)
+def test_weights_in_another_form_are_named_and_not_downloaded(hub, name, advice):
+    hub.files[name] = hub.files.pop("model.safetensors")
+    message = hub.run(fails=True).stderr
+    assert name in message and advice in message and not hub.downloads
+
+
+def test_openvino_reads_external_weights_through_the_hubs_links(hub, tmp_path):
+    voice = write_voice(tmp_path / "voice")
+    graph = onnx.load(voice)
+    graph.graph.initializer.append(onnx.numpy_helper.from_array(np.ones(300, np.float32), "outside"))
+    onnx.save(graph, voice, save_as_external_data=True, location=f"{voice.name}_data")
+    hub.files = {path.name: path.read_bytes() for path in voice.parent.iterdir()}
+    assert f"{voice.name}_data" in hub.files
+    for model, output in ((voice, "local.wav"), ("owner/model", "hub.wav")):
+        hub.command("speak", "ab", "-m", model, "-b", "openvino", "--variation", "0", "-o", output)
+    assert (tmp_path / "hub.wav").read_bytes() == (tmp_path / "local.wav").read_bytes()
+    assert "ready for onnxruntime" in hub.command("pull", "owner/model").stdout
+    models = json.loads(hub.command("list", "--json").stdout)["models"]
+    assert [(m["kind"], m["backends"]) for m in models] == [("speaker", ["onnxruntime", "openvino"])]

@@ -1,4 +1,6 @@
 import errno
+import json
+import mmap
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -6,6 +8,7 @@ import pytest
 
 from infermux import ModelError
 from infermux.models.store import ModelStore
+from infermux.models.store_entry import MANIFEST, SMALL_FILE_BYTES
 
 KEY = {"model": "m"}
 
@@ -50,3 +53,50 @@ def test_clear_spares_what_is_not_its_own_or_is_being_built(tmp_path):
     store.get_or_build({"model": "other"}, lambda folder: (write(folder), store.clear()))
     assert [entry.key for entry in store.entries()] == [{"model": "other"}]
     assert (tmp_path / "converted" / "notes").exists()
+
+
+def flip_a_byte(path):
+    with path.open("rb+") as file:
+        file.write(b"?")
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "is_seen_at_load"),
+    [("graph", 9, True), ("model.so", SMALL_FILE_BYTES + 1, True), ("weights", SMALL_FILE_BYTES + 1, False)],
+)
+def test_damage_that_keeps_the_size(tmp_path, cli, name, size, is_seen_at_load):
+    def first_byte():
+        folder = ModelStore(tmp_path).get_or_build(KEY, lambda new: (new / name).write_bytes(bytes(size)))
+        return folder / name, (folder / name).read_bytes()[:1]
+
+    flip_a_byte(first_byte()[0])
+    if not is_seen_at_load:
+        assert f"{name} changed" in cli("cache", "verify", "--cache-dir", tmp_path, fails=True).stdout
+    assert first_byte()[1] == b"\0"
+    assert cli("cache", "verify", "--cache-dir", tmp_path).stdout == "Sound entries: 1\n"
+
+
+def test_an_entry_without_digests_still_opens(tmp_path):
+    store = ModelStore(tmp_path)
+    manifest = store.get_or_build(KEY, write) / MANIFEST
+    manifest.write_text(json.dumps({"version": 1, "key": KEY, "files": {"weights": 5}}))
+    assert store.get_or_build(KEY, pytest.fail) == manifest.parent
+
+
+def test_a_file_in_use_is_never_written_over(tmp_path):
+    store = ModelStore(tmp_path)
+    folder = store.get_or_build(KEY, write)
+    with (
+        (folder / "weights").open("rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as used,
+    ):
+        (folder / MANIFEST).unlink()
+        store.get_or_build(KEY, lambda new: (new / "weights").write_text("other"))
+        assert (used[:], (folder / "weights").read_text()) == (b"whole", "other")
+
+
+def test_a_builder_may_leave_read_only_files(tmp_path):
+    store = ModelStore(tmp_path)
+    folder = store.get_or_build(KEY, lambda new: (write(new), (new / "weights").chmod(0o444)))
+    assert (folder / "weights").stat().st_mode & 0o200  # Root could open it anyway.
+    assert store.clear() > 0 and not folder.exists()

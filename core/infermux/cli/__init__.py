@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import io
+import os
 import sys
 from typing import Annotated
 
@@ -15,12 +16,14 @@ from infermux.cli import (
     compare,
     conformance,
     convert,
+    models,
     paint,
     run,
     serve,
     speak,
     transcribe,
 )
+from infermux.cli.terminal import harmless
 from infermux.contract.errors import InfermuxError
 
 app = typer.Typer(
@@ -33,6 +36,8 @@ for command in (
     speak.speak,
     paint.paint,
     serve.serve,
+    models.pull,
+    models.rm,
     backends.backends,
     convert.convert,
     bench.bench,
@@ -40,6 +45,7 @@ for command in (
     conformance.conformance,
 ):
     app.command()(command)
+app.command("list")(models.list_models)
 app.add_typer(cache.app, name="cache")
 
 
@@ -59,6 +65,15 @@ def main() -> None:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="replace")
     try:
-        app(prog_name="infermux")
+        try:
+            app(prog_name="infermux")
+        finally:
+            if sys.stdout:
+                sys.stdout.flush()
     except InfermuxError as error:
-        sys.exit(f"error: {error}")
+        sys.exit(harmless(f"error: {error}", sys.stderr))
+    except MemoryError:
+        sys.exit("error: There is not enough memory. Close other programs, or choose a smaller model.")
+    except OSError as error:  # Chiefly from standard output, which Python would try to flush once more.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        sys.exit(1 if isinstance(error, BrokenPipeError) else f"error: {error}")

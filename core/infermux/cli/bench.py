@@ -11,7 +11,7 @@ from infermux.cli.measuring.contenders import BackendsFlag, name_contenders
 from infermux.cli.measuring.report import as_text, require_plottable, save_plot, summarize
 from infermux.cli.measuring.tournament import Tournament
 from infermux.cli.measuring.trials import Workload
-from infermux.cli.terminal import read_prompt
+from infermux.cli.prompts import read_prompt
 from infermux.contract.errors import BackendUnavailableError, ConfigError
 from infermux.loading.config import Config
 from infermux.loading.load import backend_options

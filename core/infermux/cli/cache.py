@@ -1,16 +1,17 @@
 import json
 from pathlib import Path
-from typing import Annotated
 
 import typer
 
-from infermux.cli.flags import ConfigFlag, JsonFlag
-from infermux.cli.terminal import note, size
+from infermux.cli.flags import CacheDirFlag, ConfigFlag, JsonFlag
+from infermux.cli.terminal import note, progress_display, show, show_table, size
+from infermux.contract.errors import ModelError
 from infermux.loading.config import read_config
+from infermux.loading.inventory import local_models, source_of
 from infermux.models.store import ModelStore
+from infermux.models.store_entry import Entry
 
 app = typer.Typer()
-CacheDirFlag = Annotated[Path | None, typer.Option(help="Where converted models are kept.")]
 
 
 @app.callback(invoke_without_command=True)
@@ -20,7 +21,7 @@ def _cache(
     config: ConfigFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """List and clear converted models. Downloads lie in the hub's own cache: see `hf cache`."""
+    """List, verify and clear what was converted and compiled. For downloads, see `list` and `rm`."""
     context.obj = (cache_dir, config, as_json)
     if context.invoked_subcommand is None:
         list_entries(context)
@@ -37,12 +38,19 @@ def list_entries(
     store = _store(context, cache_dir, config)
     entries = store.entries()
     if as_json or context.obj[2]:
-        listed = [{**entry.key, "bytes": entry.size, "path": str(entry.path)} for entry in entries]
+        listed = [
+            {**entry.key, "kind": _what(entry), "bytes": entry.size, "path": str(entry.path)}
+            for entry in entries
+        ]
         print(json.dumps({"cache_dir": str(store.root), "entries": listed}, ensure_ascii=False))
         return
+    models, rows = local_models(store), []
     for entry in entries:
-        backend, weights, model = (entry.key.get(name, "") for name in ("backend", "weights", "model"))
-        print(f"{size(entry.size):>9}  {backend:12} {weights:8} {model}")
+        users = ", ".join(model.name for model in models if entry in model.entries) or "(no model now)"
+        facts = (entry.key.get(name, "any") for name in ("backend", "device"))
+        rows.append([size(entry.size), _what(entry), *facts, entry.key.get("weights", "float32"), users])
+    if rows:
+        show_table([["SIZE", "WHAT", "BACKEND", "DEVICE", "WEIGHTS", "MODEL"], *rows])
     note(f"{size(sum(entry.size for entry in entries))} in {store.root}")
 
 
@@ -51,6 +59,41 @@ def clear(context: typer.Context, cache_dir: CacheDirFlag = None, config: Config
     """Remove the converted models. Each is converted again when it is next used."""
     store = _store(context, cache_dir, config)
     print(f"Freed {size(store.clear())} in {store.root}")
+
+
+@app.command()
+def verify(context: typer.Context, cache_dir: CacheDirFlag = None, config: ConfigFlag = None) -> None:
+    """Read every file, and remove the entries that are damaged. Each is built again when it is next used."""
+    store = _store(context, cache_dir, config)
+    damage = dict.fromkeys(store.unreadable(), "a file is missing or has another size")
+    entries, sound = store.entries(), 0
+    with progress_display() as progress:
+        for done, entry in enumerate(entries):
+            progress("verify", done, len(entries))
+            if changed := entry.changed_files(thorough=True):
+                damage[entry.path] = f"{', '.join(changed)} changed ({entry.key.get('model')})"
+            else:
+                sound += bool(entry.digests)
+    for folder, cause in damage.items():
+        show(f"{folder} is damaged: {cause}.")
+    show(f"Sound entries: {sound}")
+    if unchecked := sum(not entry.digests for entry in entries):
+        show(f"Entries from an earlier release, of which only the sizes are known: {unchecked}")
+    if damage:
+        store.remove(damage)
+        raise ModelError(f"Damaged entries were removed: {len(damage)}. They are built again when next used.")
+
+
+def _what(entry: Entry) -> str:
+    if source_of(entry) is None:
+        return "compiled library"
+    if "compiled for" in entry.key:
+        return "compiled model"
+    if "linked" in entry.key:
+        return "links to a download"
+    if "part" in entry.key:
+        return f"{entry.key['part']} encoder"
+    return "Whisper graphs" if "whisper" in entry.key else "converted weights"
 
 
 def _store(context: typer.Context, cache_dir: Path | None, config: Path | None) -> ModelStore:

@@ -36,7 +36,7 @@ def chat(
                     session.add_message("user", line)
                     response = print_reply(session, request)
                     if stats:
-                        print_stats(engine, response)
+                        print_stats(engine, response, 0)
             except KeyboardInterrupt:
                 note("(cancelled)")
             except (ContextOverflowError, InputError) as error:

@@ -7,8 +7,9 @@ import typer
 
 from infermux.cli.flags import JsonFlag, RawFlag, SystemFlag, with_settings
 from infermux.cli.measuring.contenders import BackendsFlag, name_contenders
+from infermux.cli.prompts import read_prompt
 from infermux.cli.run import add_prompt
-from infermux.cli.terminal import open_engine, read_prompt
+from infermux.cli.terminal import open_engine
 from infermux.contract.errors import ConfigError
 from infermux.contract.fields import parse
 from infermux.contract.protocols import Engine
@@ -42,7 +43,7 @@ def compare(
             f"compare needs two backends, and has {len(contenders)}. Name them, as in "
             "--backends reference,onnxruntime or --backends onnxruntime/float32,onnxruntime/int4."
         )
-    text, seed = read_prompt(prompt), config.session.get("seed", secrets.randbits(32))
+    text, seed = read_prompt(prompt, with_pipe=True), config.session.get("seed", secrets.randbits(32))
     replies = []
     for contender in contenders:  # One at a time, so that a model need fit in memory only once.
         with open_engine(contender.configured(config)) as engine:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from infermux.cli.flags import with_settings
+from infermux.cli.flags import ModelArgument, with_model_argument
 from infermux.cli.terminal import progress_display
 from infermux.contract.errors import ConfigError, ModelError, reraised_as
 from infermux.loading import load
@@ -16,8 +16,9 @@ from infermux.models.vision import SHIPPED_FOLDER
 _ONLY_FOR_THE_CACHE = shutil.ignore_patterns("infermux-*.json")
 
 
-@with_settings
+@with_model_argument
 def convert(
+    name: ModelArgument = None,
     *,
     config: Config,
     output: Annotated[

@@ -10,6 +10,7 @@ import attrs
 import typer
 
 from infermux.cli.terminal import utf8_text
+from infermux.contract.errors import ConfigError
 from infermux.contract.settings import EngineSettings, Request, SessionOptions
 from infermux.loading.config import PIPELINE_KEYS, Config, read_config
 
@@ -24,7 +25,11 @@ _METAVARS = {int: "N", float: "X", Path: "PATH", dict: "JSON"}
 ConfigFlag = Annotated[
     Path | None, typer.Option("--config", help="A TOML file. Default: ./infermux.toml, then the user's own.")
 ]
+CacheDirFlag = Annotated[Path | None, typer.Option(help="Where converted models are kept.")]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+ModelArgument = Annotated[
+    str | None, typer.Argument(metavar="[MODEL]", help="A hub id or a folder. Default: the config's model.")
+]
 RawFlag = Annotated[bool, typer.Option("--raw", help="Continue the text, without the chat template.")]
 SystemFlag = Annotated[str | None, typer.Option(help="A system message.")]
 StatsFlag = Annotated[bool, typer.Option("--stats", help="Print the speed to standard error.")]
@@ -46,6 +51,20 @@ def with_settings(command: Command) -> Command:
         return {"config": config, "request": flags["Request"] | {"stop": stops}}
 
     return with_flags(command, panels, fill)
+
+
+def with_model_argument(command: Command) -> Command:
+    """As `with_settings`, where the argument MODEL, which the command declares as `name`, stands for `-m`."""
+    panels: dict[str, Fields] = {"Engine": attrs.fields(EngineSettings)}
+
+    def named(*, name: str | None, flags: dict[str, Any], file: Path | None, **given: Any) -> None:
+        if name is not None and flags.setdefault("model", name) != name:
+            raise ConfigError(f"Two models are named, {name} and {flags['model']}. Give one.")
+        command(name=name, config=read_config(file, flags), **given)
+
+    return with_flags(
+        functools.wraps(command)(named), panels, lambda file, flags: {"file": file, "flags": flags["Engine"]}
+    )
 
 
 def with_pipeline_settings(name: str, options: type | None = None) -> Callable[[Command], Command]:

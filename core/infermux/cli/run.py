@@ -1,5 +1,6 @@
 import json
 import sys
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,7 +9,8 @@ import attrs
 import typer
 
 from infermux.cli.flags import JsonFlag, RawFlag, StatsFlag, SystemFlag, with_settings
-from infermux.cli.terminal import open_engine, print_stats, read_prompt, utf8_text
+from infermux.cli.prompts import read_prompt
+from infermux.cli.terminal import open_engine, print_stats, show, utf8_text
 from infermux.contract.errors import ConfigError
 from infermux.contract.fields import parse
 from infermux.contract.protocols import Engine, Session
@@ -21,7 +23,7 @@ from infermux.media.images import read_picture
 
 @with_settings
 def run(
-    prompt: Annotated[str, typer.Argument(help="What to ask; - reads standard input.")],
+    prompt: Annotated[str, typer.Argument(help="What to ask. Text that is piped in comes before it.")] = "-",
     *,
     config: Config,
     request: dict[str, Any],
@@ -40,17 +42,19 @@ def run(
     if raw and (system is not None or image):
         raise ConfigError("--system and --image need the chat template, which --raw skips.")
     pictures = [read_picture(path) for path in image or ()]
-    text = read_prompt(prompt)
+    text = read_prompt(prompt, with_pipe=True)
+    started = time.perf_counter()
     with open_engine(config) as engine:
+        load_seconds = time.perf_counter() - started
         session = engine.create_session()
         add_prompt(session, text, system, pictures, raw=raw)
         if as_json:
             response = session.predict(**request)
-            print(json.dumps(_summary(engine, response), ensure_ascii=False))
+            show(json.dumps(_summary(engine, response), ensure_ascii=False))
         else:
             response = print_reply(session, request)
         if stats:
-            print_stats(engine, response)
+            print_stats(engine, response, load_seconds)
 
 
 def add_prompt(
@@ -70,15 +74,15 @@ def print_reply(session: Session, request: dict[str, Any]) -> Response:
     try:
         for chunk in stream:
             if chunk.reasoning:
-                print(chunk.reasoning, end="", file=sys.stderr, flush=True)
+                show(chunk.reasoning, end="", file=sys.stderr)
                 is_thinking = True
             if is_thinking and (chunk.text or chunk.done):
                 print(file=sys.stderr, flush=True)
                 is_thinking = False
-            print(chunk.text, end="", flush=True)
+            show(chunk.text, end="")
             if chunk.tool_calls and chunk.response is not None:
                 calls = [json.dumps(attrs.asdict(call), ensure_ascii=False) for call in chunk.tool_calls]
-                print("\n" if chunk.response.text else "", "\n".join(calls), sep="", end="")
+                show(("\n" if chunk.response.text else "") + "\n".join(calls), end="")
     finally:
         stream.close()
         print()

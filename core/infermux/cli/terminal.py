@@ -1,10 +1,12 @@
 """What several commands read from and show on the terminal."""
 
 import math
+import re
 import sys
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import TextIO, TypeVar
 
 import rich.console
 import rich.filesize
@@ -20,33 +22,44 @@ from infermux.loading.pipelines import load_pipeline
 from infermux.loading.registry import Registry
 
 T = TypeVar("T")
-_MOST_CHARACTERS = 1 << 24
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 @contextmanager
 def progress_display() -> Iterator[Progress]:
-    """A bar on a terminal, and a line a stage in a log."""
+    """A bar on a terminal. In a log, a line for each stage, and for each tenth of a slow one."""
     console = rich.console.Console(stderr=True)
+    if not console.is_terminal:
+        yield ProgressLog()
+        return
     name = rich.progress.TextColumn("{task.description}", markup=False)
     columns = (name, *rich.progress.Progress.get_default_columns()[1:])
-    bar = rich.progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
-    task = bar.add_task("load", total=None)
-    current = ""
+    with rich.progress.Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task("load", total=None)
 
-    def report(stage: str, done: int, total: int) -> None:
-        nonlocal current
-        if stage != current:
-            current = stage
-            bar.reset(task, description=stage)
-            if not console.is_terminal:
-                note(f"{stage} ...")
-        bar.update(task, completed=done, total=total or None)
+        def report(stage: str, done: int, total: int) -> None:
+            if stage != bar.tasks[0].description:
+                bar.reset(task, description=stage)
+            bar.update(task, completed=done, total=total or None)
 
-    if not console.is_terminal:
         yield report
-        return
-    with bar:
-        yield report
+
+
+class ProgressLog:
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._stage, self._percent, self._time = "", 0, 0.0
+
+    def __call__(self, stage: str, done: int, total: int) -> None:
+        now, percent = self._clock(), 100 * done // total if total else 0
+        gain, pause = percent - self._percent, now - self._time
+        if stage != self._stage:
+            note(f"{stage} ...")
+        elif (gain >= 10 and pause >= 1) or (gain > 0 and pause >= 10):
+            note(f"{stage} {percent}%")
+        else:
+            return
+        self._stage, self._percent, self._time = stage, percent, now
 
 
 def open_engine(config: Config) -> Engine:
@@ -59,37 +72,42 @@ def open_pipeline(config: Config, create: Callable[[LoadRequest], T]) -> T:
         return load_pipeline(config, Registry.installed(), create, progress)
 
 
+def show(text: str, end: str = "\n", file: TextIO | None = None) -> None:
+    """Print text that may come from a model."""
+    print(harmless(text, file or sys.stdout), end=end, file=file, flush=True)
+
+
 def note(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    show(text, file=sys.stderr)
+
+
+def harmless(text: str, file: TextIO | None) -> str:
+    """A terminal obeys control characters, so it gets them spelt out, as JSON would. A pipe gets the text."""
+    if file is None or not file.isatty():
+        return text
+    return _CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", text.replace("\r\n", "\n"))
+
+
+def show_table(rows: Sequence[Sequence[str]]) -> None:
+    """In plain columns that are never cut short, for people and for `awk`."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        show("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
 def size(count: int) -> str:
     return rich.filesize.decimal(count)
 
 
-def print_stats(engine: Engine, response: Response) -> None:
+def print_stats(engine: Engine, response: Response, load_seconds: float) -> None:
+    """`load_seconds` is the whole wait, with any downloading, converting and compiling."""
     info, metrics = engine.info, response.metrics
     speed = "" if math.isnan(metrics.throughput.mean) else f", {metrics.throughput.mean:.1f} tokens/s"
     note(
         f"{info.backend} on {info.device}, {info.weights}, {info.threads} threads: "
-        f"loaded in {metrics.load_time:.0f} ms, {metrics.num_input_tokens} tokens in, "
+        f"loaded in {load_seconds * 1000:.0f} ms, {metrics.num_input_tokens} tokens in, "
         f"first token after {metrics.ttft.mean:.0f} ms, {metrics.num_generated_tokens} tokens out{speed}"
     )
-
-
-def read_prompt(prompt: str) -> str:
-    """`-` stands for standard input."""
-    if prompt == "-":
-        prompt = sys.stdin.read(_MOST_CHARACTERS + 1)
-        if len(prompt) > _MOST_CHARACTERS:
-            raise InputError(
-                f"Standard input is over the {_MOST_CHARACTERS:,} characters that a prompt may be."
-            )
-        # So that `echo TEXT |` is the same as the argument TEXT.
-        prompt = prompt.removesuffix("\n")
-    if not (text := utf8_text(prompt)):
-        raise InputError("The prompt is empty.")
-    return text
 
 
 def utf8_text(text: str) -> str:

@@ -2,16 +2,18 @@ import json
 import shutil
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import Annotated, BinaryIO
 
 import typer
 
 from infermux.cli.flags import JsonFlag, StatsFlag, with_pipeline_settings
-from infermux.cli.terminal import note, open_pipeline
+from infermux.cli.terminal import note, open_pipeline, show
 from infermux.contract.errors import ConfigError, InputError, reraised_as
 from infermux.contract.files import require_output_file
 from infermux.loading.config import Config
@@ -34,7 +36,7 @@ class Task(StrEnum):
 
 @with_pipeline_settings("transcriber")
 def transcribe(
-    file: Annotated[str, typer.Argument(help="WAV, FLAC, MP3 or Ogg; - reads standard input.")],
+    file: Annotated[str, typer.Argument(help="An audio or video file; - reads standard input.")],
     *,
     config: Config,
     language: Annotated[str | None, typer.Option(help="A code such as de. Default: detected.")] = None,
@@ -56,17 +58,25 @@ def transcribe(
     with _recording(file) as audio:
         with open_audio(audio, SAMPLE_RATE) as blocks:
             next(blocks)  # A bad file is refused before any model is fetched.
+        started = time.perf_counter()
         with open_pipeline(config, Transcriber) as transcriber:
+            load_seconds = time.perf_counter() - started
             live = format == Format.TEXT and not output
-            streamer = WhisperTextStreamer(transcriber.tokenizer) if live else None
+            streamer = (
+                WhisperTextStreamer(
+                    transcriber.tokenizer, callback_function=partial(show, end=""), on_finalize=print
+                )
+                if live
+                else None
+            )
             transcript = transcriber.transcribe(audio, language, task.value, word_timestamps, streamer)
     if output:
         with reraised_as(InputError, f"Cannot write {output}"):
             output.write_text(_render(transcript, format, transcriber), encoding="utf-8")
     elif not live:
-        print(_render(transcript, format, transcriber), end="")
+        show(_render(transcript, format, transcriber), end="")
     if stats:
-        _print_stats(transcript, transcriber)
+        _print_stats(transcript, transcriber, load_seconds)
 
 
 def _choose_format(given: Format | None, as_json: bool, output: Path | None) -> Format:
@@ -105,10 +115,10 @@ def _render(transcript: Transcript, format: Format, transcriber: Transcriber) ->
     return transcript.to_srt() if format == Format.SRT else transcript.to_vtt()
 
 
-def _print_stats(transcript: Transcript, transcriber: Transcriber) -> None:
+def _print_stats(transcript: Transcript, transcriber: Transcriber, load_seconds: float) -> None:
     metrics = transcript.metrics
     note(
-        f"{transcriber.backend} on {transcriber.device}: loaded in {metrics.load_time:.0f} ms, "
+        f"{transcriber.backend} on {transcriber.device}: loaded in {load_seconds * 1000:.0f} ms, "
         f"{transcript.duration:.1f} s of audio in {metrics.generate_duration.mean:.0f} ms "
         f"(real-time factor {metrics.real_time_factor:.3f}), "
         f"features {metrics.features_extraction_duration.mean:.0f} ms, "

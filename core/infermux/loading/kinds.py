@@ -2,6 +2,8 @@
 
 import os
 import re
+from collections.abc import Callable, Collection
+from pathlib import Path
 
 import attrs
 
@@ -18,7 +20,7 @@ from infermux.models.layout import (
     is_complete,
     side_files,
 )
-from infermux.models.sources import Source
+from infermux.models.sources import Source, open_source
 
 _VOICES = "rhasspy/piper-voices"
 _DEFAULT_VOICE = "en_US-ljspeech-medium"
@@ -32,6 +34,8 @@ class Kind:
     name: str
     command: str
     format: str
+    #: Its class, as `module:name`.
+    pipeline: str
     description: str
     default_model: str | None = None
 
@@ -40,6 +44,7 @@ TRANSCRIBER = Kind(
     name="transcriber",
     command="transcribe",
     format=CHECKPOINT,
+    pipeline="infermux.pipelines.whisper:Transcriber",
     description="a Whisper checkpoint (model.safetensors with its config.json)",
     default_model="openai/whisper-base",
 )
@@ -47,6 +52,7 @@ SPEAKER = Kind(
     name="speaker",
     command="speak",
     format=PIPER,
+    pipeline="infermux.pipelines.speech:Speaker",
     description="a Piper voice (NAME.onnx with NAME.onnx.json beside it)",
     default_model=_VOICES,
 )
@@ -54,6 +60,7 @@ PAINTER = Kind(
     name="painter",
     command="paint",
     format=DIFFUSION,
+    pipeline="infermux.pipelines.diffusion:Painter",
     description="a diffusion model (a folder with model_index.json, from `optimum-cli export onnx`)",
 )
 KINDS = {kind.name: kind for kind in (TRANSCRIBER, SPEAKER, PAINTER)}
@@ -66,21 +73,36 @@ def with_default_model(kind: Kind, table: dict[str, object]) -> EngineSettings:
         raise ConfigError(f"There is no default {kind.name}. Set model to {kind.description}.")
     if kind is SPEAKER and model == _VOICES:
         table = {"variant": _DEFAULT_VOICE} | table
-    elif kind is SPEAKER and _VOICE_NAME.fullmatch(model) and not os.path.exists(model):  # noqa: PTH110
+    elif kind is SPEAKER and _is_voice_name(model):
         model, table = _VOICES, {"variant": model} | table
     return EngineSettings(**table | {"model": model})  # type: ignore[arg-type]
 
 
+def kind_of_model(settings: EngineSettings, formats: Collection[str], progress: Progress) -> Kind | None:
+    """`None` is a chat model. `formats` are those of the installed backends."""
+    if settings.model == _VOICES or _is_voice_name(settings.model):
+        return SPEAKER
+    source = open_source(settings, formats)
+    return kind_of(source, source.models()[0], progress)
+
+
+def kind_of(source: Source, model: Found, progress: Progress) -> Kind | None:
+    """`None` is a chat model. No weights are downloaded."""
+    return kind_among(model, source.files, lambda name: source.local(name, progress))
+
+
+def kind_among(model: Found, files: Collection[str], local: Callable[[str], Path]) -> Kind | None:
+    """`local` gives the path of one of the `files`."""
+    if by_format := next((kind for kind in (SPEAKER, PAINTER) if kind.format == model.format), None):
+        return by_format
+    configs = (name for name in side_files(model, files) if name.rpartition("/")[2] == "config.json")
+    is_whisper = any(read_json(local(name)).get("model_type") == "whisper" for name in configs)
+    return TRANSCRIBER if is_whisper else None
+
+
 def require_kind(wanted: Kind | None, source: Source, model: Found, progress: Progress) -> None:
     """Refuse a model that another loader takes. `None` is a chat model. No weights are downloaded."""
-    actual = next((kind for kind in (SPEAKER, PAINTER) if kind.format == model.format), None)
-    if actual is None:
-        configs = [
-            name for name in side_files(model, source.files) if name.rpartition("/")[2] == "config.json"
-        ]
-        source.fetch(configs, progress)
-        if configs and read_json(source.root / configs[0]).get("model_type") == "whisper":
-            actual = TRANSCRIBER
+    actual = kind_of(source, model, progress)
     if actual is not None and actual is not wanted:
         raise ModelError(
             f"{source.name} is {actual.description.partition(' (')[0]}. "
@@ -93,9 +115,12 @@ def require_kind(wanted: Kind | None, source: Source, model: Found, progress: Pr
         _require_paintable(source, model, progress)
 
 
+def _is_voice_name(model: str) -> bool:
+    return bool(_VOICE_NAME.fullmatch(model)) and not os.path.exists(model)  # noqa: PTH110
+
+
 def _require_paintable(source: Source, model: Found, progress: Progress) -> None:
-    source.fetch([str(model.main)], progress)
-    pipeline = read_json(source.root / model.main).get("_class_name")
+    pipeline = read_json(source.local(str(model.main), progress)).get("_class_name")
     if not _PAINTABLE.fullmatch(str(pipeline)):
         raise ModelError(f"{source.name} is a {pipeline}. Painters are Stable Diffusion 1, 2 and 3.")
     if not is_complete(model, source.files):

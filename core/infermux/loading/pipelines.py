@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from infermux.contract.backend import Backend, LoadRequest
 from infermux.contract.protocols import Progress
 from infermux.loading.config import Config, read_config
+from infermux.loading.inventory import recorded
 from infermux.loading.kinds import PAINTER, SPEAKER, TRANSCRIBER, Kind
 from infermux.loading.load import with_request
 from infermux.loading.registry import Registry
@@ -73,7 +74,8 @@ def load_pipeline(
             require_weights(request, weights_of_export(request.model.path))
         return create(request)
 
-    return with_request(config, registry, on_progress, use)
+    assert config.kind is not None
+    return with_request(config, registry, on_progress, recorded(use, config.kind.name))
 
 
 def _load(

@@ -10,6 +10,7 @@ from pathlib import Path
 from infermux.contract.errors import ModelError, reraised_as
 from infermux.contract.files import ModelFiles
 from infermux.contract.protocols import Progress
+from infermux.contract.remedies import unread_weights
 from infermux.contract.settings import EngineSettings
 from infermux.models import hub
 from infermux.models.layout import Found, find_models, is_complete, side_files, weight_files
@@ -22,6 +23,7 @@ _MOST_FILES = 20_000
 class Source(ABC):
     """A listing of files, which `fetch` makes local."""
 
+    #: Of a hub model, only a placeholder until a file has been fetched.
     root: Path
     files: Collection[str]
     revision: str | None = None
@@ -37,7 +39,7 @@ class Source(ABC):
         if self._variant and (others := find_models(self.files, None, self._formats)):
             choices = ", ".join(str(model.main) for model in others)
             raise ModelError(f"{self.name} has no model at variant '{self._variant}'. It holds: {choices}")
-        raise ModelError(
+        raise unread_weights(self.name, self.files) or ModelError(
             f"{self.name} holds no model that an installed backend knows: no model.safetensors, "
             "ONNX graph, OpenVINO .xml with its .bin, mlc-chat-config.json or model_index.json."
         )
@@ -51,6 +53,10 @@ class Source(ABC):
             fingerprint=self._fingerprint(model),
             revision=self.revision,
         )
+
+    def local(self, name: str, progress: Progress) -> Path:
+        self.fetch([name], progress)
+        return self.root / name
 
     @abstractmethod
     def fetch(self, names: Sequence[str], progress: Progress) -> None: ...
@@ -73,7 +79,7 @@ class LocalSource(Source):
         if not (self.root / "tokenizer.json").exists() and (self.root.parent / "tokenizer.json").exists():
             self.root, variant = self.root.parent, Path(self.root.name, variant or "").as_posix()
         super().__init__(settings.model, variant, formats)
-        self.files = _list_folder(self.root, variant)
+        self.files = list_folder(self.root, variant)
 
     def fetch(self, names: Sequence[str], progress: Progress) -> None:
         pass
@@ -89,25 +95,26 @@ class LocalSource(Source):
 class HubSource(Source):
     def __init__(self, repository: str, settings: EngineSettings, formats: Collection[str]) -> None:
         super().__init__(repository, _subpath(settings.variant), formats)
+        self.root = Path(repository)
         snapshot = hub.cached_snapshot(repository, settings.revision)
-        self._wanted_revision = settings.revision
+        self._wanted_revision, self._has_root = settings.revision, snapshot is not None
         if snapshot:
-            self.root, self.revision, self.files = snapshot, snapshot.name, _list_folder(snapshot, None)
+            self.root, self.revision, self.files = snapshot, snapshot.name, list_folder(snapshot, None)
         if not snapshot or not self._snapshot_is_enough():
             try:
                 self.revision, self.files = hub.list_files(repository, self.revision or settings.revision)
-                self.root = hub.snapshot_folder(repository, self.revision)
             except ModelError:
                 if not snapshot or not find_models(self.files, self._variant, formats):
                     raise
 
     def fetch(self, names: Sequence[str], progress: Progress) -> None:
-        assert self.revision is not None
-        missing = [name for name in names if not (self.root / name).exists()]
-        for name in missing:
-            hub.download(self.name, name, self.revision, progress)
-        if missing:
-            hub.remember_revision(self.name, self._wanted_revision, self.revision)
+        for name in names:
+            if not self._has_root:
+                # By the branch's or tag's name, so that the next load finds it without the network.
+                self.root = hub.download(self.name, name, self._wanted_revision, progress)
+                self.revision, self._has_root = self.root.name, True
+            elif not (self.root / name).exists():
+                hub.download(self.name, name, self.revision, progress)
 
     def _fingerprint(self, model: Found) -> str:
         return f"{self.name}@{self.revision}/{model.main}"
@@ -139,7 +146,7 @@ def _subpath(variant: str | None) -> str | None:
     return variant.replace("\\", "/").strip("/") if variant else None
 
 
-def _list_folder(root: Path, variant: str | None) -> set[str]:
+def list_folder(root: Path, variant: str | None) -> set[str]:
     """The files under `root`, skipping subfolders that are hidden or off the way to `variant`."""
     wanted = Path(variant or ".")
     files: set[str] = set()

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from infermux.contract.errors import ModelError
 from infermux.contract.files import ModelFiles
+from infermux.contract.remedies import missing_tokenizer
 from infermux.pipelines.whisper.config import WhisperConfig
 from infermux.text.tokenizer import JsonTokenizer
 
@@ -12,9 +12,7 @@ class WhisperTokenizer(JsonTokenizer):
     def __init__(self, model: ModelFiles, config: WhisperConfig) -> None:
         path = model.find("tokenizer.json")
         if path is None:
-            raise ModelError(
-                f"{model.name} has no tokenizer.json. Copy it from the Whisper model that it was tuned from."
-            )
+            raise missing_tokenizer(model)
         super().__init__(path, bos=config.decoder_start_token_id, eos=[config.eos_token_id])
         #: The token of 0 s. Each later id stands for 20 ms more.
         self.timestamp_begin = config.timestamp_begin
