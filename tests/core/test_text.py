@@ -1,13 +1,16 @@
+import hashlib
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tokenizers import AddedToken, Tokenizer
 
 from infermux import InputError, TextStreamer
 from infermux.text.detokenizer import Detokenizer
 from infermux.text.encoding import encode_after, encode_escaped, escape
 from infermux.text.stops import StopGate
-from infermux.text.tokenizer import JsonTokenizer
+from infermux.text.tokenizer import JsonTokenizer, fingerprint
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=200)
 TEXTS = st.lists(
@@ -156,3 +159,19 @@ def test_without_a_callback_it_prints_and_takes_a_batch_of_one(byte_level, capsy
 def test_text_that_is_not_unicode_is_refused(tokenizer):
     with pytest.raises(InputError, match="Unicode"):
         tokenizer.encode("\ud800")
+
+
+@pytest.mark.parametrize("model", ["checkpoint", "sentencepiece_checkpoint"])
+def test_a_token_has_one_text(model, request, tmp_path):
+    added = ["▁▁▁▁", "ĠĠx", "  y", "\t\t", "<z▁z>"]
+    file = Tokenizer.from_file(str(request.getfixturevalue(model) / "tokenizer.json"))
+    file.add_tokens([AddedToken(text, normalized=False) for text in added])
+    file.save(str(tmp_path / "tokenizer.json"))
+    tokenizer = JsonTokenizer(tmp_path / "tokenizer.json", bos=None, eos=[])
+    lead = tokenizer.encode("Hello")
+    spellings = [tokenizer.token_bytes(token) for token in range(tokenizer.vocab_size)]
+    for token, spelling in enumerate(spellings):
+        text = tokenizer.decode([*lead, token], skip_special_tokens=False)
+        assert text == "Hello" + spelling.decode(errors="replace")
+    saved = [*spellings[: -len(added)], *(text.encode() for text in added)]
+    assert fingerprint(tokenizer) == hashlib.sha256(",".join(map(bytes.hex, saved)).encode()).hexdigest()

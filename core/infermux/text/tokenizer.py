@@ -34,7 +34,8 @@ class JsonTokenizer:
     def encode(self, text: str, *, special: bool = True) -> list[int]:
         tokenizer = self._tokenizer if special else self._literal
         try:
-            return list(tokenizer.encode(text, add_special_tokens=False).ids)
+            # Unlike `encode`, this releases the GIL.
+            return list(tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)
         except TypeError:
             raise InputError(f"Only valid Unicode text can be tokenized, not {text!r:.80}.") from None
 
@@ -49,13 +50,19 @@ class JsonTokenizer:
             raise InputError(f"Token id {id} is outside the vocabulary of {self.vocab_size}.")
         piece: str = self._tokenizer.id_to_token(id) or ""
         decoder = self._decoder
-        if id in self._added or decoder is None:
+        if decoder is None or (id in self._added and self._added[id].special):
             return piece.encode()
-        if self._is_byte_level:
-            return bytes(_byte_level_alphabet()[character] for character in piece)
+        if self._is_byte_level:  # An added token may hold characters outside the alphabet.
+            alphabet = _byte_level_alphabet()
+            return (
+                bytes(map(alphabet.__getitem__, piece)) if set(piece) <= alphabet.keys() else piece.encode()
+            )
         if byte := _BYTE_TOKEN.fullmatch(piece):
             return bytes.fromhex(byte[1])
         return str(decoder.decode(["a", piece]))[1:].encode()  # Decoders strip a text's first space.
+
+    def _saved_bytes(self, id: int) -> bytes:
+        return self._added[id].content.encode() if id in self._added else self.token_bytes(id)
 
     @property
     def adds_bos(self) -> bool:
@@ -75,7 +82,9 @@ class JsonTokenizer:
 
 def fingerprint(tokenizer: Tokenizer) -> str:
     """The same for two tokenizers whose ids mean the same, whatever their files."""
-    spellings = (tokenizer.token_bytes(token).hex() for token in range(tokenizer.vocab_size))
+    # Saved sessions hold this, and in theirs an added token counts as its file spells it.
+    spell = tokenizer._saved_bytes if isinstance(tokenizer, JsonTokenizer) else tokenizer.token_bytes
+    spellings = (spell(token).hex() for token in range(tokenizer.vocab_size))
     return hashlib.sha256(",".join(spellings).encode()).hexdigest()
 
 
