@@ -40,6 +40,7 @@ from infermux.contract.results import (
     Response,
     TokenLogprob,
     ToolCall,
+    ToolCallDelta,
 )
 from infermux.contract.vision import Picture
 from infermux.loading.load import load
@@ -112,6 +113,7 @@ __all__ = [
     "TokenLogprob",
     "Tokenizer",
     "ToolCall",
+    "ToolCallDelta",
     "Transcriber",
     "Transcript",
     "UnsupportedFeatureError",

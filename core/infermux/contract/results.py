@@ -54,6 +54,19 @@ class ToolCall:
 
 
 @attrs.frozen(kw_only=True)
+class ToolCallDelta:
+    """A piece of a call that the model is still writing."""
+
+    #: The call's place among those that its reply began.
+    index: int
+    #: As in the finished `ToolCall`.
+    id: str
+    name: str
+    #: More of the arguments, as JSON text.
+    arguments: str = ""
+
+
+@attrs.frozen(kw_only=True)
 class Message:
     """One turn of a chat."""
 
@@ -64,6 +77,8 @@ class Message:
     tool_calls: list[ToolCall] = attrs.Factory(list)
     #: In a tool's result, the call that it answers.
     tool_call_id: str | None = None
+    #: Who speaks, for templates that tell participants apart.
+    name: str | None = None
 
     @property
     def parts(self) -> tuple[str | Picture, ...]:
@@ -103,6 +118,8 @@ class Candidate:
     logprobs: list[TokenLogprob] | None = None
     reasoning: str = ""
     tool_calls: list[ToolCall] = attrs.Factory(list)
+    #: How many of the sampled tokens spell `reasoning`.
+    num_reasoning_tokens: int = 0
 
 
 @attrs.frozen(kw_only=True)
@@ -126,6 +143,8 @@ class Chunk:
     logprobs: list[TokenLogprob] | None = None
     #: Whole calls, on a candidate's last chunk.
     tool_calls: list[ToolCall] = attrs.Factory(list)
+    #: The calls as they are written. One that is cut short or malformed never reaches `tool_calls`.
+    call_deltas: list[ToolCallDelta] = attrs.Factory(list)
     #: Which candidate this belongs to.
     index: int = 0
     #: Set on each candidate's last chunk.

@@ -77,6 +77,7 @@ class SessionOptions(SamplingOptions):
 
     lora_path: Path | None = setting(None, "A folder with a PEFT adapter.")
     tools: tuple[dict[str, Any], ...] | None = setting(None, "A function that the model may call.")
+    thinking: bool | None = setting(None, "Whether the model reasons first. Default: the template's.")
     chat_template: str | None = setting(None, "Jinja text that replaces the model's chat template.")
     template_kwargs: dict[str, Any] | None = setting(None, "More variables for the chat template.")
     on_overflow: Literal["error", "drop_oldest"] | None = setting(
@@ -100,3 +101,8 @@ class Request(SamplingOptions):
     grammar: str | None = setting(None, "The answer follows this grammar, in Lark or GBNF.")
     tools: tuple[dict[str, Any], ...] | None = setting(None, "Replaces the session's tools for this reply.")
     tool_choice: str | None = setting(None, "auto, none, required, or the name of the tool to call.")
+    thinking: bool | None = setting(None, "Replaces the session's thinking for this reply.")
+    max_thinking_tokens: int | None = setting(
+        None, "After this many, the thoughts are closed and the answer begins.", minimum=0
+    )
+    continue_final_message: bool = setting(False, "Go on with the last assistant message.")
