@@ -2,7 +2,7 @@
 
 import pytest
 
-from infermux.engine.generation.drafts import Pace
+from infermux.engine.generation.pace import Pace
 
 
 def lengths(steps, *, right, plain_seconds=1.0, draft_seconds=1.2):

@@ -16,10 +16,12 @@ from infermux.contract.results import Feature
 from infermux.contract.settings import Request, SessionOptions
 from infermux.engine.decoder_session import DecoderSession
 from infermux.engine.engine import RUNTIME_SETTINGS, BaseEngine, Runtime, fit_max_num_tokens
-from infermux.engine.generation.decoding import MAX_ROWS_A_STEP, Decoding
 from infermux.engine.generation.drafts import Drafter, LookupDrafter, ModelDrafter
+from infermux.engine.generation.routines import MAX_ROWS_A_STEP, Routines
 from infermux.engine.worker.batching import BatchingScheduler
 from infermux.engine.worker.caches import Caches
+from infermux.engine.worker.memory import Memory
+from infermux.engine.worker.pictures import Pictures
 from infermux.engine.worker.prefixes import PrefixCache
 from infermux.engine.worker.scheduler import Scheduler
 from infermux.models.adapter import AdapterReader
@@ -71,7 +73,7 @@ class DecoderEngine(BaseEngine):
             self._assemble(request, caches)
             return Runtime(
                 weights=caches.info.weights,
-                window=caches.max_tokens,
+                window=caches.max_num_tokens,
                 close=resources.pop_all().close,
                 tokenizer=assets.tokenizer,
                 vocab_size=caches.info.vocab_size,
@@ -99,7 +101,7 @@ class DecoderEngine(BaseEngine):
         self._prefixes = PrefixCache(
             caches, request.kv_cache_bytes // 4 if kept_bytes is None else kept_bytes
         )
-        self._decoding = Decoding(
+        self._decoding = Routines(
             caches=caches,
             grammars=GrammarCompiler(self._assets.tokenizer, info.vocab_size),
             rows_a_step=rows_a_step,
@@ -119,22 +121,25 @@ class DecoderEngine(BaseEngine):
         return lambda: ModelDrafter(draft._worker, draft._prefixes, draft._limits, info.vocab_size)
 
     def _scheduler(self, runtime: Runtime) -> Scheduler:
-        return BatchingScheduler(self._decoding.caches, self._prefixes, self._step_tokens, runtime.close)
+        pictures = Pictures(self._vision) if self._vision else None
+        return BatchingScheduler(
+            self._decoding.caches, self._prefixes, pictures, self._step_tokens, runtime.close
+        )
 
 
 def _caches(request: LoadRequest, decoder: Decoder[Any], window: int | None) -> Caches:
-    per_token = max(1, decoder.info.cache_bytes_per_token)
+    memory = Memory(decoder.info, request.kv_cache_bytes)
+    cost = f"{memory.token_bytes} a token" + (f" and {memory.claim(0)} a sequence" if memory.claim(0) else "")
     bounds = {
         f"the cache of {request.backend}": decoder.info.capacity,
-        f"kv_cache_bytes = {request.kv_cache_bytes}, at {per_token} a token,": request.kv_cache_bytes
-        // per_token,
+        f"kv_cache_bytes = {memory.budget}, at {cost},": memory.longest_in(memory.budget),
     }
     return Caches(
         decoder,
+        memory,
         backend=request.backend,
-        max_tokens=fit_max_num_tokens(request, window, bounds),
-        max_bytes=request.kv_cache_bytes,
-        short_context=long_context_after(request.model.read_json("config.json")),
+        max_num_tokens=fit_max_num_tokens(request, window, bounds),
+        long_context_after=long_context_after(request.model.read_json("config.json")),
     )
 
 

@@ -10,12 +10,12 @@ import attrs
 from infermux.contract.errors import CancelledError, InputError, UnsupportedFeatureError
 from infermux.contract.protocols import Floats
 from infermux.contract.settings import SessionOptions
-from infermux.engine.generation.decoding import MAX_SCORED_IDS
 from infermux.engine.generation.loop import Plan, Report, Start
+from infermux.engine.generation.routines import MAX_SCORED_IDS
 from infermux.engine.history.chat import ChatHistory
 from infermux.engine.history.raw import History, RawHistory
 from infermux.engine.session import BaseSession
-from infermux.engine.worker.jobs import Job, Steps
+from infermux.engine.worker.jobs import Job, Routine
 from infermux.engine.worker.queries import Slot
 from infermux.text.template import ChatTemplate
 
@@ -89,7 +89,7 @@ class DecoderSession(BaseSession):
     def _release(self) -> None:
         self._free_cache()
 
-    def _run(self, steps: Callable[[Job[T]], Steps]) -> T | None:
+    def _run(self, steps: Callable[[Job[T]], Routine]) -> T | None:
         job = Job(steps, self._worker.wake)
         self._guard.watch(job)
         try:

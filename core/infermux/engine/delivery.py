@@ -150,7 +150,7 @@ class Delivery:
     def _metrics(self) -> GenerationMetrics:
         history, totals = self.plan.history, self._totals
         metrics = self.metrics_type.of_call(
-            totals.steps,
+            totals.timings,
             load_time=self.load_time,
             num_input_tokens=history.length - history.settled,
             num_cached_tokens=max(0, totals.reused - history.settled),

@@ -22,9 +22,9 @@ from infermux.contract.metrics import GenerationMetrics
 from infermux.contract.protocols import Session, Tokenizer
 from infermux.contract.results import EngineInfo, Feature
 from infermux.contract.settings import Request, SessionOptions
-from infermux.engine.generation.text_only import HiddenTokenizer
-from infermux.engine.history.session_file import read_session
-from infermux.engine.planning import Limits
+from infermux.engine.history.saved.format import read_session
+from infermux.engine.history.text import HiddenTokenizer
+from infermux.engine.limits import Limits
 from infermux.engine.session import BaseSession
 from infermux.engine.worker.scheduler import Scheduler
 from infermux.engine.worker.thread import Worker

@@ -19,12 +19,13 @@ from infermux.contract.results import Chunk, Feature, Message, Response, ToolCal
 from infermux.contract.settings import Request, SessionOptions
 from infermux.engine.delivery import Delivery
 from infermux.engine.generation.loop import Plan, Report, Start, generate
-from infermux.engine.generation.text_only import TextHistory, TextWriter, hidden
+from infermux.engine.generation.text_only import TextWriter
 from infermux.engine.guard import Guard
 from infermux.engine.history.messages import parse_message
 from infermux.engine.history.raw import History, require_position
-from infermux.engine.history.saving import restored_history, saved_history
-from infermux.engine.history.session_file import SavedSession, write_session
+from infermux.engine.history.saved.conversion import restored_history, saved_history
+from infermux.engine.history.saved.format import SavedSession, write_session
+from infermux.engine.history.text import TextHistory, hidden
 from infermux.engine.planning import RandomState, plan_generation
 from infermux.engine.streams import AsyncStream, Stream, read_all, read_in_background
 from infermux.engine.worker.jobs import Job

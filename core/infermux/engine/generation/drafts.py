@@ -1,14 +1,14 @@
 """Guesses the next tokens, so that one step can check several. A guess never changes what is sampled."""
 
-import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from typing import Protocol
 
 import numpy as np
 
-from infermux.engine.planning import Limits
-from infermux.engine.worker.jobs import Job, Steps
+from infermux.engine.limits import Limits
+from infermux.engine.worker.jobs import Job, Routine
 from infermux.engine.worker.prefixes import PrefixCache
 from infermux.engine.worker.queries import Key, Query, Slot
 from infermux.engine.worker.thread import Worker
@@ -16,16 +16,16 @@ from infermux.sampling.sampler import Sampler
 
 _PLACES_TRIED = 16
 _TRUSTED_MATCH = 4
-_LONGEST_PAUSE = 32
-_POLL_SECONDS = 0.002
 
 
 class Drafter(Protocol):
-    def catch_up(self, ids: list[int]) -> Steps:
+    def catch_up(self, ids: list[int]) -> Routine:
         """Read the prompt."""
 
-    def propose(self, ids: list[int], sampler: Sampler, most: int) -> Sequence[int]:
-        """Up to `most` tokens that `sampler` may draw after `ids`, which only ever grow."""
+    def propose(
+        self, ids: list[int], sampler: Sampler, most: int
+    ) -> Sequence[int] | Future[Sequence[int] | None]:
+        """Up to `most` tokens that `sampler` may draw after `ids`, which only ever grow. It never blocks."""
 
     def close(self) -> None: ...
 
@@ -39,7 +39,7 @@ class LookupDrafter:
         self._least_match = 2
         self._latest: tuple[int, int] | None = None  # The position and the token of the last first guess.
 
-    def catch_up(self, ids: list[int]) -> Steps:
+    def catch_up(self, ids: list[int]) -> Routine:
         yield from ()
 
     def propose(self, ids: list[int], sampler: Sampler, most: int) -> Sequence[int]:
@@ -73,73 +73,53 @@ class ModelDrafter:
         """`limits` are the draft model's, and `width` is that of the main model's logits."""
         self._worker = worker
         self._prefixes = prefixes
-        self._max_tokens, self._own_width = limits.max_num_tokens, limits.vocab_size
+        self._max_num_tokens, self._own_width = limits.max_num_tokens, limits.vocab_size
         self._width = width
         self._slot = Slot()
+        self._keys: list[Key] = []
+        self._job: Job[Sequence[int]] | None = None
 
-    def catch_up(self, ids: list[int]) -> Steps:
-        def read(job: Job[None]) -> Steps:
-            yield [Query(self._slot, self._readable(ids[: self._max_tokens]), is_prompt=True)]
+    def catch_up(self, ids: list[int]) -> Routine:
+        def read(job: Job[Sequence[int]]) -> Routine:
+            # Near its end, a draft model with recurrent state takes a snapshot for the next prompt.
+            yield [Query(self._slot, keys, is_prompt=True, bookmarks=[len(keys) - 1])]
 
-        job = Job(read, self._worker.wake)
-        try:
-            self._worker.submit(job)
-            while not job.has_result:
-                time.sleep(_POLL_SECONDS)
-                yield ()  # Other sessions get a step, and a cancel is seen.
-            job.result()
-        finally:
-            job.cancel()
+        keys = self._readable(ids)[: self._max_num_tokens]
+        yield (done := self._start(read))
+        done.result()
 
-    def propose(self, ids: list[int], sampler: Sampler, most: int) -> Sequence[int]:
-        def guess(job: Job[list[int]]) -> Steps:
-            ahead, guesser = list(ids), sampler.copy()
-            while len(ahead) < min(len(ids) + most, self._max_tokens):
-                query = Query(self._slot, self._readable(ahead))
+    def propose(self, ids: list[int], sampler: Sampler, most: int) -> Future[Sequence[int] | None]:
+        def guess(job: Job[Sequence[int]]) -> Routine:
+            drafts: list[int] = []
+            while len(drafts) < most and len(keys) < self._max_num_tokens:
+                query = Query(self._slot, keys)
                 yield [query]
                 assert query.logits is not None
                 row = query.logits[-1, : self._width]  # Models pad their vocabularies differently.
-                ahead.append(
+                drafts.append(
                     guesser.sample(np.pad(row, (0, self._width - len(row)), constant_values=-np.inf))
                 )
-            job.post(ahead[len(ids) :])
+                keys.append(self._own(drafts[-1]))
+            job.post(drafts)
 
-        job = Job(guess, self._worker.wake)
-        self._worker.submit(job)
-        return job.result() or ()
+        keys, guesser = self._readable(ids), sampler.copy()
+        return self._start(guess)
 
     def close(self) -> None:
+        if self._job is not None:
+            self._job.cancel()
         self._worker.post(lambda: self._prefixes.keep(self._slot))
 
+    def _start(self, routine: Callable[[Job[Sequence[int]]], Routine]) -> Future[Sequence[int] | None]:
+        self._job = Job(routine, self._worker.wake)
+        future = self._job.as_future()
+        self._worker.submit(self._job)
+        return future
+
     def _readable(self, ids: list[int]) -> list[Key]:
+        self._keys += map(self._own, ids[len(self._keys) :])
+        return list(self._keys)
+
+    def _own(self, token: int) -> int:
         """The main model may sample from padding that the draft model lacks."""
-        return [token if token < self._own_width else 0 for token in ids]
-
-
-class Pace:
-    """How far to guess. After a miss it guesses less far, and pauses if guessing has not paid."""
-
-    def __init__(self, most: int) -> None:
-        self._most = self._length = most
-        self._pause = self._last_pause = 0
-        self._plain_seconds = 0.0  # A step without drafts, once one has been seen.
-        self._tokens, self._seconds = 0, 0.0  # Of the steps with drafts since the last miss.
-
-    @property
-    def length(self) -> int:
-        return 0 if self._pause else self._length
-
-    def record(self, *, drafted: int, accepted: int, seconds: float) -> None:
-        if not drafted:
-            self._pause = max(0, self._pause - 1)
-            self._plain_seconds = (seconds + (self._plain_seconds or seconds)) / 2
-            return
-        self._tokens, self._seconds = self._tokens + accepted + 1, self._seconds + seconds
-        if accepted == drafted:
-            self._length = min(self._most, 2 * self._length)
-            return
-        self._length = min(self._most, max(accepted + 1, self._length // 2))
-        # A lone token saved no step, even if a stall has made plain steps look slow.
-        has_paid = self._tokens > 1 and self._seconds < self._tokens * self._plain_seconds
-        self._pause = self._last_pause = 0 if has_paid else min(2 * self._last_pause or 1, _LONGEST_PAUSE)
-        self._tokens, self._seconds = 0, 0.0
+        return token if token < self._own_width else 0

@@ -3,13 +3,14 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import Future
 
 import attrs
 
 from infermux.contract.results import FinishReason, TokenLogprob, ToolCall
 from infermux.contract.settings import Request
 from infermux.engine.history.raw import History
-from infermux.engine.worker.jobs import Job, Steps
+from infermux.engine.worker.jobs import Job, Routine, Wanted
 from infermux.engine.worker.queries import Query
 from infermux.text.replies import ReplyFormat, ReplyReader
 from infermux.text.stops import Release, StopGate
@@ -57,7 +58,7 @@ class Report:
 
     deltas: list[Delta] = attrs.Factory(list)
     #: Each step's wall time, time in the runtime, and tokens.
-    steps: list[tuple[float, float, int]] = attrs.Factory(list)
+    timings: list[tuple[float, float, int]] = attrs.Factory(list)
     detokenization: float = 0.0
     drafted: int = 0
     accepted: int = 0
@@ -68,7 +69,7 @@ class Report:
     grammar_init_times: dict[str, float] = attrs.Factory(dict)
 
     def add_costs(self, other: "Report") -> None:
-        self.steps += other.steps
+        self.timings += other.timings
         self.detokenization += other.detokenization
         self.drafted += other.drafted
         self.accepted += other.accepted
@@ -99,13 +100,16 @@ class Writer(ABC):
         self._held: list[_Held] = []
         self._held_logprobs: list[TokenLogprob] = []
 
-    def ask(self) -> Sequence[Query]:
-        """What the next `step` needs from the decoder."""
+    def ask(self) -> Wanted:
+        """What the next `step` needs from the decoder. After a `Future` it is asked again."""
         return ()
 
     @abstractmethod
     def step(self, report: Report) -> float:
-        """`count` a token, and `_append` it by the next hand-over. Gives the runtime's seconds."""
+        """`count` a token, and `_append` it by the next hand-over. Gives the runtime's seconds.
+
+        A candidate that waits for room in the KV cache does nothing.
+        """
 
     @abstractmethod
     def close(self) -> None: ...
@@ -153,11 +157,11 @@ class Writer(ABC):
         return ()
 
 
-#: The steps that lead to a generation's candidates.
-Start = Generator[Sequence[Query], None, Sequence[Writer]]
+#: The part of a routine that leads to a generation's candidates.
+Start = Generator[Wanted, None, Sequence[Writer]]
 
 
-def generate(job: Job[Report], *, start: Callable[[Report], Start], steps_per_sync: int | None) -> Steps:
+def generate(job: Job[Report], *, start: Callable[[Report], Start], steps_per_sync: int | None) -> Routine:
     """Without `steps_per_sync` nobody is listening, and the caller is woken once, at the end."""
     report, started = Report(), job.submitted_at
     live = writers = yield from start(report)
@@ -173,7 +177,9 @@ def generate(job: Job[Report], *, start: Callable[[Report], Start], steps_per_sy
         while True:
             queries: list[Query] = []
             for writer in live:
-                queries += writer.ask()
+                while isinstance(asked := writer.ask(), Future):
+                    yield asked
+                queries += asked
             yield queries
             is_first, tokens, in_runtime, unfinished = not live[0].count, 0, 0.0, []
             for writer in live:
@@ -183,11 +189,11 @@ def generate(job: Job[Report], *, start: Callable[[Report], Start], steps_per_sy
                 if not writer.finished:
                     unfinished.append(writer)
             now = time.perf_counter()
-            report.steps.append(((now - started) * 1000, in_runtime * 1000, tokens))
+            report.timings.append(((now - started) * 1000, in_runtime * 1000, tokens))
             started = now
             if not (live := unfinished):
                 return
-            if steps_per_sync and (len(report.steps) == steps_per_sync or is_first):
+            if steps_per_sync and (len(report.timings) == steps_per_sync or is_first):
                 hand_over()
             while steps_per_sync and job.is_ahead:
                 yield ()

@@ -1,102 +1,18 @@
-"""The history and the candidates of a runtime that hides its tokens. It keeps text, and replays it."""
+"""A candidate of a runtime that hides its tokens."""
 
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
-from typing import Self
+from collections.abc import Callable, Generator, Iterator
 
 import attrs
 
 from infermux.contract.backend import Prompt
-from infermux.contract.errors import InferenceError, UnsupportedFeatureError, reraised_as
-from infermux.contract.results import Message
+from infermux.contract.errors import InferenceError, reraised_as
 from infermux.engine.generation.loop import Plan, Report, Writer
-from infermux.engine.history.raw import History, Reply
-from infermux.text.replies import ReplyFormat
+from infermux.engine.history.text import TextHistory
 
 # An odd step, so that a seed's candidates and later replies all differ.
 _SEED_STRIDE = 0x9E3779B1
 _MOST_RESPONSES = 128
-
-
-def hidden(what: str) -> UnsupportedFeatureError:
-    return UnsupportedFeatureError(f"This backend hides its tokens and logits, so it has no {what}.")
-
-
-class HiddenTokenizer:
-    vocab_size = 0
-    bos_id = None
-    eos_ids = ()
-
-    def encode(self, text: str, *, special: bool = True) -> list[int]:
-        raise hidden("encode")
-
-    def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
-        if ids:
-            raise hidden("decode")
-        return ""
-
-    def token_bytes(self, id: int) -> bytes:
-        raise hidden("token_bytes")
-
-
-@attrs.frozen(kw_only=True)
-class TextHistory(History):
-    measure: Callable[[Prompt], int]
-    prompt: Prompt = attrs.Factory(Prompt)
-    size: int = 0
-
-    @property
-    def length(self) -> int:
-        return self.size
-
-    @property
-    def messages(self) -> list[Message]:
-        unfinished = [self.reply_format.message(self.open_text, is_whole=False)] if self.open_text else []
-        return [*self.prompt.messages, *unfinished]
-
-    @property
-    def open_text(self) -> str:
-        return self.prompt.reply
-
-    @property
-    def reply_format(self) -> ReplyFormat:
-        return ReplyFormat(reads_thoughts=bool(self.prompt.messages))
-
-    def with_text(self, text: str) -> Self:
-        return (
-            super().with_text(text)
-            if self.messages
-            else self.with_prompt(Prompt(text=self.prompt.text + text))
-        )
-
-    def with_messages(self, messages: Sequence[Message]) -> Self:
-        if self.prompt.text:
-            return super().with_messages(messages)
-        if any(message.pictures or message.tool_calls for message in messages):
-            raise hidden("images or tool calls")
-        return self.with_prompt(Prompt(messages=(*self.messages, *messages)))
-
-    def with_reply(self, reply: Reply) -> Self:
-        prompt, text = self.prompt, self.prompt.reply + reply.text
-        if prompt.text:
-            prompt = Prompt(text=prompt.text + text)
-        elif reply.finished:
-            prompt = Prompt(messages=(*prompt.messages, reply.format.message(text, is_whole=True)))
-        else:
-            prompt = Prompt(messages=prompt.messages, reply=text)
-        history = self.with_prompt(prompt)
-        return attrs.evolve(history, settled=history.size)
-
-    def first_tokens(self, length: int) -> Self:
-        raise hidden("rewind by tokens; rewind(messages=...) and rewind(0) work")
-
-    def _keeping(self, indices: Sequence[int]) -> Self:
-        return self.with_prompt(Prompt(messages=tuple(self.messages[index] for index in indices)))
-
-    def with_prompt(self, prompt: Prompt) -> Self:
-        with reraised_as(InferenceError, "The backend failed to count tokens"):
-            size = self.measure(prompt)
-        return attrs.evolve(self, prompt=prompt, size=size, settled=min(self.settled, size))
 
 
 class TextWriter(Writer):

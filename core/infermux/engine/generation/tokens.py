@@ -1,15 +1,11 @@
 """A candidate whose tokens are sampled from a decoder's logits."""
 
 import time
-from collections.abc import Sequence
-
-import attrs
 
 from infermux.contract.protocols import Floats, Tokenizer
-from infermux.engine.generation.drafts import Drafter, Pace
+from infermux.engine.generation.feed import Feed
 from infermux.engine.generation.loop import Plan, Report, Writer
-from infermux.engine.worker.caches import Caches
-from infermux.engine.worker.queries import Query, Slot
+from infermux.engine.worker.jobs import Wanted
 from infermux.sampling.logprobs import token_logprob
 from infermux.sampling.sampler import Sampler
 from infermux.text.constraint import Constraint
@@ -20,37 +16,15 @@ from infermux.text.encoding import decoder_with, encode_after
 _MOST_UNSPELT = 32
 
 
-@attrs.frozen
-class Speculation:
-    drafter: Drafter
-    pace: Pace
-
-
 class TokenWriter(Writer):
-    """The first computes the prompt in the session's own slot, and the others fork from there."""
-
-    def __init__(
-        self,
-        plan: Plan,
-        index: int,
-        caches: Caches,
-        prompt: Query,
-        constraint: Constraint | None,
-        speculation: Speculation | None,
-    ) -> None:
+    def __init__(self, plan: Plan, index: int, feed: Feed, constraint: Constraint | None) -> None:
         super().__init__(plan, index)
         history = plan.history
-        self._caches = caches
-        self._query = prompt
+        self._feed = feed
         self._constraint = constraint
-        self._speculation = speculation
-        self._drafts: Sequence[int] = ()
-        self._asked_at = 0.0
         self._unspelt: list[int] = []
         self._end_ids = () if plan.request.ignore_eos else history.tokenizer.eos_ids
-        self._is_first = index == 0
-        self._slot = prompt.slot if self._is_first else Slot(adapter=prompt.slot.adapter)
-        self._ids, self._keys = list(history.ids), list(prompt.ids)
+        self._ids = list(history.ids)
         self._tokenizer: Tokenizer = history.tokenizer
         decode = decoder_with(self._tokenizer, plan.format.markers, is_exact=constraint is not None)
         self._detokenizer = Detokenizer(decode, history.text_context)
@@ -63,67 +37,28 @@ class TokenWriter(Writer):
             reply=history.open_reply,
         )
 
-    def ask(self) -> list[Query]:
-        if not self.count:
-            return [self._query] if self._is_first else []
-        if self._speculation:
-            self._asked_at = time.perf_counter()
-            self._drafts = self._propose(self._speculation)
-        keys = [*self._keys, *self._drafts] if self._drafts else self._keys
-        self._query = Query(
-            self._slot, keys, rows=len(self._drafts) + 1, is_transient=self._plan.request.num_responses == 1
-        )
-        return [self._query]
+    def ask(self) -> Wanted:
+        return self._feed.ask(self._sampler, self._plan.max_new_tokens - self.count)
 
     def step(self, report: Report) -> float:
-        query = self._query
-        assert query.logits is not None
-        if not self.count:
-            report.reused = query.reused or 0
-            if not self._is_first:
-                self._caches.fork(query.slot, self._slot)
-        if self._speculation and self.count:
-            self._check_drafts(query.logits, self._speculation.pace, report)
-        else:
-            self._write(query.logits[0], report)
-        return query.runtime_seconds if query.slot is self._slot else 0.0
+        feed, row = self._feed, 0
+        if (logits := feed.answer(report)) is None:
+            return 0.0
+        while feed.append(self._write(logits[row], report)) and not self.finished:
+            row += 1
+        return feed.end_step(report)
 
     def hand_over(self, report: Report) -> None:
         self._spell(report)
         super().hand_over(report)
 
     def close(self) -> None:
-        if self._speculation:
-            self._speculation.drafter.close()
-        if not self._is_first:
-            self._caches.release(self._slot)
-
-    def _propose(self, speculation: Speculation) -> Sequence[int]:
-        most = min(
-            speculation.pace.length,
-            self._plan.max_new_tokens - self.count - 1,
-            self._caches.room_in_context(len(self._ids)),
-        )
-        return speculation.drafter.propose(self._ids, self._sampler, most) if most else ()
-
-    def _check_drafts(self, logits: Floats, pace: Pace, report: Report) -> None:
-        drafted, accepted = len(self._drafts), 0
-        for row, draft in zip(logits, [*self._drafts, None], strict=True):
-            is_right = self._write(row, report) == draft
-            accepted += is_right
-            if self.finished or not is_right:
-                break
-        report.drafted += drafted
-        report.accepted += accepted
-        if accepted < drafted:
-            self._caches.truncate(self._slot, len(self._keys) - 1)
-        pace.record(drafted=drafted, accepted=accepted, seconds=time.perf_counter() - self._asked_at)
+        self._feed.close()
 
     def _write(self, logits: Floats, report: Report) -> int:
         request, constraint = self._plan.request, self._constraint
         token = self._sampler.sample(logits, constraint.allowed() if constraint else None)
         self._ids.append(token)
-        self._keys.append(token)
         if request.logprobs is not None:
             self._held_logprobs.append(token_logprob(logits, token, request.logprobs))
         if constraint:

@@ -7,7 +7,7 @@ from typing import Any
 from infermux.contract.errors import InputError, reraised_as
 from infermux.contract.results import Message, ToolCall
 from infermux.contract.vision import Picture
-from infermux.engine.planning import Limits
+from infermux.engine.limits import Limits
 from infermux.media.images import read_picture
 
 

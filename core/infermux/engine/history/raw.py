@@ -9,6 +9,7 @@ import attrs
 from infermux.contract.errors import InputError
 from infermux.contract.protocols import Tokenizer
 from infermux.contract.results import Message
+from infermux.engine.common_prefix import common_prefix
 from infermux.text.calls import Tool
 from infermux.text.encoding import encode_after
 from infermux.text.replies import ReplyFormat
@@ -159,13 +160,6 @@ class RawHistory(History):
 
     def _fixed(self, ids: list[int], **changes: object) -> Self:
         return self._with_ids(ids, tail="", tail_start=len(ids), **changes)
-
-
-def common_prefix(a: Sequence[object], b: Sequence[object]) -> int:
-    length = min(len(a), len(b))
-    if a[:length] == b[:length]:
-        return length
-    return next(i for i in range(length) if a[i] != b[i])
 
 
 def require_position(value: object, name: str, limit: int) -> int:

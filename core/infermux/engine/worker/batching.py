@@ -1,130 +1,170 @@
-"""Answers the jobs' queries: decides whose tokens go into each `forward`, within the limits."""
+"""Answers the jobs' queries. Each round it plans by `rules`, and then acts on the caches and the decoder."""
 
 import itertools
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from infermux.contract.errors import CacheFullError, InferenceError
-from infermux.contract.results import Feature
+from infermux.engine.worker import rules, snapshots
+from infermux.engine.worker.alignment import align
 from infermux.engine.worker.caches import Caches
+from infermux.engine.worker.forward import forward, forward_last_token
+from infermux.engine.worker.jobs import RUN_AHEAD
+from infermux.engine.worker.pictures import Pictures
 from infermux.engine.worker.prefixes import PrefixCache
 from infermux.engine.worker.queries import Query, Slot
 from infermux.engine.worker.scheduler import Running, Scheduler
 
-# The most tokens of one prompt in a step while replies are running, which wait for that step.
-_SHARED_PREFILL = 64
-
 
 class BatchingScheduler(Scheduler):
-    """When memory is short, older jobs win, so that one always makes progress."""
-
     def __init__(
-        self, caches: Caches, prefixes: PrefixCache, step_tokens: int, close_runtime: Callable[[], object]
+        self,
+        caches: Caches,
+        prefixes: PrefixCache,
+        pictures: Pictures | None,
+        step_tokens: int,
+        close_runtime: Callable[[], object],
     ) -> None:
         super().__init__(close_runtime)
-        self._prefixes = prefixes
         self._caches = caches
+        self._prefixes = prefixes
+        self._pictures = pictures
         self._step_tokens = step_tokens
-        self._max_sequences = caches.info.max_sequences if Feature.BATCH in caches.info.features else 1
         self._clock = itertools.count(1)
-        self._crowded = False  # The decoder's own pool is full: only the oldest query runs.
+        # How many sequences the decoder's own pool holds, once that has been full.
+        self._pool_holds: int | None = None
+        # The length up to which the last round's plan holds, if it had only one sequence.
+        self._lease = 0
+        self._must_plan = False
+
+    def has_work(self) -> bool:
+        return self._must_plan or super().has_work()
 
     def advance(self) -> None:
-        if len(self._running) == 1 and self._decode_alone(self._running[0]):
-            return
-        super().advance()
-        if work := self._pick():
-            self._forward(work)
+        if self._lease and len(self.running) == 1 and not self.running[0].job.cancelled:
+            if self._go_on_alone(self.running[0]):
+                return
+        else:
+            super().advance()
+        self._lease, self._must_plan = 0, False
+        admitted = self._admit()
+        if asking := {query: running for query, running in admitted.items() if query.logits is None}:
+            self._must_plan = True
+            self._serve(admitted, asking)
 
-    def _ask(self, running: Running) -> Sequence[Query]:
-        queries = super()._ask(running)
-        self._lend_to(queries)
-        return queries
+    def may_resume(self, running: Running) -> bool:
+        if not running.queries:
+            return super().may_resume(running)
+        # Candidates that wait for room do not hold up the others.
+        admitted = [query for query in running.queries if query.slot in self._caches.admitted]
+        return bool(admitted) and all(query.logits is not None for query in admitted)
 
-    def _finish(self, running: Running, error: BaseException | None = None) -> None:
-        self._crowded = False
+    def finish(self, running: Running, error: BaseException | None = None) -> None:
+        if self._pool_holds is not None:
+            self._pool_holds += 1  # The sequences to come may be shorter.
         for query in running.queries if error else ():
             with suppress(InferenceError):  # The first error is the one to report.
                 self._caches.release(query.slot)  # It may hold the cause, such as NaN.
-        super()._finish(running, error)
+        self._lease = 0
+        super().finish(running, error)
 
-    def _decode_alone(self, running: Running) -> bool:
-        """Go on with a lone reply, if that is what `running` is. There is nothing to choose then.
+    def _go_on_alone(self, running: Running) -> bool:
+        """Compute a lone reply's next token, if the last plan holds for that.
 
         A step leaves the CPU's caches cold, so each line that runs between two steps is slow.
         """
-        job = running.job
-        if job.cancelled or len(running.queries) != 1 or running.queries[0].logits is None:
+        self.resume(running)
+        if len(running.queries) != 1 or running.job.cancelled:
+            return False
+        (query,) = running.queries
+        if query.slot.source is not query.ids or not len(query.slot.ids) + 1 == len(query.ids) <= self._lease:
             return False
         try:
-            running.queries = queries = next(job.steps)
-            if len(queries) != 1 or job.cancelled or not self._caches.decode(queries[0]):
-                self._lend_to(queries)
-        except StopIteration:
-            self._finish(running)
+            forward_last_token(query, self._caches)
+        except CacheFullError:
+            return False
         except BaseException as error:
-            self._finish(running, error)
+            self.finish(running, error)
         return True
 
-    def _lend_to(self, queries: Sequence[Query]) -> None:
-        for query in queries:
-            if query.is_prompt:
-                self._prefixes.lend(query, [query.slot for other in self._running for query in other.queries])
-
-    def _pick(self) -> list[tuple[Running, Query, int]]:
-        by_age = [(r, query) for r in self._running if not r.job.cancelled for query in r.unanswered]
-        turns = sorted(range(len(by_age)), key=lambda rank: by_age[rank][0].last_served)
-        work: list[tuple[Running, Query, int]] = []
-        picked: set[Slot] = set()
-        room, reserved = self._step_tokens, 0
-        is_replying = any(not query.is_prompt for running in self._running for query in running.queries)
-        most_of_a_prompt = (
-            _SHARED_PREFILL if is_replying and not self._caches.info.prefill_from_zero else room
-        )
-        for rank in [0] if self._crowded and by_age else turns:
-            running, query = by_age[rank]
-            if len(work) == self._max_sequences or not room:
+    def _admit(self) -> dict[Query, Running]:
+        """Decide which sequences run and which wait."""
+        while True:
+            owners = {query: running for running in self.running for query in running.claims}
+            by_age = list(owners)
+            count = rules.count_admitted(by_age, self._caches.memory, self._pool_holds)
+            if not self._park_readers(is_crowded=count < len(by_age)):
                 break
-            try:
-                self._caches.align(query)
-                missing = len(query.ids) - len(query.slot.ids)
-                # The wanted rows must all be in the last step.
-                count = missing if missing <= room else min(room, missing - query.rows)
-                if query.is_prompt:
-                    count = min(count, most_of_a_prompt)
-                if self._caches.info.prefill_from_zero and query.slot.ids:
-                    count = min(count, 1)
-                protected = picked.union(older.slot for _, older in by_age[: rank + 1])
-                if count > 0 and self._caches.make_room(reserved + missing, protected):
-                    work.append((running, query, count))
-                    picked.add(query.slot)
-                    room, reserved = room - count, reserved + count
-            except BaseException as error:
-                self._finish(running, error)
-                return []
-        return work
+        if not by_age:
+            self._pool_holds = None
+        self._caches.admitted = {query.slot for query in by_age[:count]}
+        self._caches.waiting = [query.slot for query in by_age[count:]]
+        if self._pictures:
+            self._pictures.forget_all_but(self._caches.admitted)
+        return {query: owners[query] for query in by_age[:count]}
 
-    def _forward(self, work: Sequence[tuple[Running, Query, int]]) -> None:
-        served = {running: query for running, query, _ in work}
+    def _park_readers(self, *, is_crowded: bool) -> bool:
+        """Send replies that nobody reads to the back, without their claims. Says whether there were any."""
+        for running in self.running:
+            running.job.run_ahead = rules.run_ahead(running.claims) if is_crowded else RUN_AHEAD
+        unread = [running for running in self.running if is_crowded and running.claims and running.is_paused]
+        for running in unread:
+            running.claims = ()
+            self.running.remove(running)
+            self.running.append(running)
+        return bool(unread)
+
+    def _serve(self, admitted: dict[Query, Running], asking: dict[Query, Running]) -> None:
+        """One step for those of the admitted queries that have no answer yet."""
+        caches = self._caches
+        at_fault: Sequence[Query] = ()
         try:
-            try:
-                seconds = self._caches.advance([(query, count) for _, query, count in work])
-            except CacheFullError:
-                if not self._relieve_pool():
-                    raise
-                return
+            for query in asking:
+                at_fault = [query]
+                align(query, caches, self._prefixes)
+            active = [query for query, running in admitted.items() if not running.is_paused]
+            in_turn = sorted(active, key=lambda query: admitted[query].last_served)
+            shares = []
+            for share in rules.share_step(in_turn, caches.info, self._step_tokens):
+                at_fault = [share.query]
+                asking[share.query].last_served = next(self._clock)
+                if self._prepare(share):
+                    shares.append(share)
+            at_fault = [share.query for share in shares]
+            caches.make_room(rules.bytes_added(shares, caches.memory))
+            seconds = self._forward(shares)
         except BaseException as error:
-            for running in served:
-                self._finish(running, error)
+            for running in {asking[query] for query in at_fault}:
+                self.finish(running, error)
             return
-        for running, query in served.items():
+        for query in {asking[share.query]: share.query for share in shares}.values():
             query.runtime_seconds += seconds  # Once a job, however many of its candidates took part.
-            running.last_served = next(self._clock)
+        if len(self.running) == len(shares) == len(self.running[0].claims) == 1:
+            query = shares[0].query
+            self._lease = 0 if query.logits is None else self._longest_unplanned(query.slot)
 
-    def _relieve_pool(self) -> bool:
-        """Evict an idle cache, or else make all but the oldest query wait and evict theirs."""
-        waiting = [query.slot for running in self._running for query in running.unanswered]
-        if self._caches.evict_one(waiting[:1] if self._crowded else waiting):
-            return True
-        was_crowded, self._crowded = self._crowded, True
-        return not was_crowded
+    def _prepare(self, share: rules.Share) -> bool:
+        """Whether the share can go into this step. A picture may take several rounds."""
+        if self._pictures and not self._pictures.prepare(share.query, share.count):
+            return False
+        if self._caches.memory.snapshot_bytes and snapshots.is_due(share.query, share.count):
+            self._caches.take_snapshot(share.query.slot)
+        return True
+
+    def _forward(self, shares: Sequence[rules.Share]) -> float:
+        """If the decoder's pool is full, it computes nothing, and leaves more room for the next round."""
+        caches = self._caches
+        try:
+            return forward(shares, caches, self._pictures) if shares else 0.0
+        except CacheFullError:
+            if not (caches.evict_idle() or caches.evict_waiting()):
+                if len(caches.admitted) == 1:
+                    raise
+                self._pool_holds = len(caches.admitted) - 1
+            return 0.0
+
+    def _longest_unplanned(self, slot: Slot) -> int:
+        """How long a lone sequence can grow before it needs an eviction, another cache or a snapshot."""
+        caches, held = self._caches, len(slot.ids)
+        longest = min(held + caches.memory.tokens_in(caches.free_bytes()), caches.longest_in_context(held))
+        return min(longest, snapshots.next_due(slot)) if caches.memory.snapshot_bytes else longest

@@ -1,6 +1,7 @@
 """Takes the worker's jobs in turns."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
@@ -13,12 +14,17 @@ from infermux.engine.worker.queries import Query
 @attrs.define(eq=False)
 class Running:
     job: Job[Any]
+    #: What it asked for last: queries, or else some work of another thread, or else nothing.
     queries: Sequence[Query] = ()
+    awaited: Future[Any] | None = None
+    #: The latest queries that it had. They stand for the memory that it needs.
+    claims: Sequence[Query] = ()
     last_served: int = 0
 
     @property
-    def unanswered(self) -> list[Query]:
-        return [query for query in self.queries if query.logits is None]
+    def is_paused(self) -> bool:
+        """Whether it waits for its reader."""
+        return not self.queries and self.awaited is None and self.job.is_ahead
 
 
 class Scheduler:
@@ -26,46 +32,50 @@ class Scheduler:
 
     def __init__(self, close_runtime: Callable[[], object]) -> None:
         self._close_runtime: Callable[[], object] | None = close_runtime
-        self._running: list[Running] = []  # Oldest first.
+        self.running: list[Running] = []  # Oldest first.
 
     def add(self, job: Job[Any]) -> None:
-        self._running.append(Running(job))
+        self.running.append(Running(job))
 
     def has_work(self) -> bool:
-        for running in self._running:
-            if running.queries or running.job.cancelled or not running.job.is_ahead:
-                return True
-        return False
+        return any(running.job.cancelled or self.may_resume(running) for running in self.running)
 
     def advance(self) -> None:
         """Let each job take in its answers and ask again."""
-        for running in list(self._running):
+        for running in list(self.running):
             if running.job.cancelled:
-                self._finish(running)
-            elif not running.unanswered and (running.queries or not running.job.is_ahead):
-                self._resume(running)
+                self.finish(running)
+            elif self.may_resume(running):
+                self.resume(running)
 
     def close(self) -> None:
-        for running in list(self._running):
+        for running in list(self.running):
             running.job.cancelled = True
-            self._finish(running)
+            self.finish(running)
         close, self._close_runtime = self._close_runtime, None
         if close is not None:
             close()
 
-    def _resume(self, running: Running) -> None:
+    def may_resume(self, running: Running) -> bool:
+        return not running.job.is_ahead if running.awaited is None else running.awaited.done()
+
+    def resume(self, running: Running) -> None:
         try:
-            running.queries = self._ask(running)
+            asked = next(running.job.routine)
         except StopIteration:
-            self._finish(running)
+            return self.finish(running)
         except BaseException as error:
-            self._finish(running, error)
+            return self.finish(running, error)
+        if isinstance(asked, Future):
+            running.queries, running.awaited = (), asked
+            asked.add_done_callback(lambda _: running.job.wake_worker())
+        else:
+            running.queries, running.awaited, running.claims = asked, None, asked or running.claims
+        return None
 
-    def _ask(self, running: Running) -> Sequence[Query]:
-        return next(running.job.steps)
-
-    def _finish(self, running: Running, error: BaseException | None = None) -> None:
-        self._running.remove(running)
+    def finish(self, running: Running, error: BaseException | None = None) -> None:
+        self.running.remove(running)
+        running.queries = running.claims = ()
         with suppress(Exception):  # Its clean-up cannot be allowed to end the worker.
-            running.job.steps.close()
+            running.job.routine.close()
         running.job.post(End(error))

@@ -85,11 +85,14 @@ class Worker:
     def wait_for_step(self) -> None:
         """Until the running step has ended, and all that was posted has run."""
         if self.is_inherited or threading.current_thread() is self._thread:
-            return
-        reached = threading.Event()
-        self._inbox.put(reached.set)
-        while self._thread.is_alive() and not reached.wait(_POLL_SECONDS):
-            pass
+            return None
+        # Not an `Event`: Ctrl-C can leave its lock held, and the worker would then wait for ever.
+        reached: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._inbox.put(lambda: reached.put(None))
+        while self._thread.is_alive():
+            with suppress(queue.Empty):
+                return reached.get(timeout=_POLL_SECONDS)
+        return None
 
     def stop(self) -> None:
         """Cancel every job, free the model, and wait for that."""

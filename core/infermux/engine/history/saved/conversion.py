@@ -7,10 +7,10 @@ import attrs
 from infermux.contract.backend import Prompt
 from infermux.contract.results import Message, ToolCall
 from infermux.contract.vision import Picture
-from infermux.engine.generation.text_only import TextHistory
 from infermux.engine.history.chat import ChatHistory
 from infermux.engine.history.raw import History, RawHistory
-from infermux.engine.history.session_file import SavedCall, SavedHistory, SavedMessage, SavedPart, SavedReply
+from infermux.engine.history.saved.format import SavedCall, SavedHistory, SavedMessage, SavedPart, SavedReply
+from infermux.engine.history.text import TextHistory
 from infermux.engine.history.turns import Generated, Turn
 from infermux.media.images import encode_picture, read_picture
 
