@@ -1,6 +1,7 @@
 """Seeded LoRA adapters, in the files that peft writes."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ def write_adapter(folder: Path, checkpoint: Path, *, seed: int = 0, r: int = 4, 
     shapes = {
         name.removesuffix(".weight"): weights[name].shape
         for name in sorted(weights)
-        if name.endswith("_proj.weight") and "vision" not in name and ".layers." in name
+        if weights[name].ndim == 2 and "vision" not in name and re.search(r"\.\d+\..*\.weight$", name)
     }
     config = {
         "peft_type": "LORA",

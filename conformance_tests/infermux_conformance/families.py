@@ -39,6 +39,20 @@ _GEMMA3 = _family(
     rope_scaling={"rope_type": "linear", "factor": 2.0},
     tie_word_embeddings=True,
 )
+_MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.2,
+    "residual_multiplier": 0.7,
+    "logits_scaling": 1.5,
+}
+_YARN = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 32}
+_MINISTRAL3 = _family(
+    "ministral3",
+    "Ministral3ForCausalLM",
+    head_dim=32,
+    rope_parameters=_YARN
+    | {"rope_theta": 1e4, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.4},
+)
 FAMILIES = {
     "llama3": {"rope_scaling": _LLAMA3_ROPE | {"original_max_position_embeddings": 64}},
     "mistral": _family("mistral", "MistralForCausalLM", sliding_window=SLIDING_WINDOW),
@@ -57,8 +71,22 @@ FAMILIES = {
     "smollm3": _family("smollm3", "SmolLM3ForCausalLM", no_rope_layer_interval=2, pad_token_id=None),
     "smolvlm": _sighted({}),
     "smolvlm-phi4": _sighted(_PHI4),
+    "qwen3-yarn": _family("qwen3", "Qwen3ForCausalLM", head_dim=32, rope_scaling=_YARN),
+    "granite3": _family("granite", "GraniteForCausalLM", attention_bias=True, mlp_bias=True, **_MULTIPLIERS),
+    "granite4": _family(
+        "granitemoehybrid",
+        "GraniteMoeHybridForCausalLM",
+        layer_types=["attention"] * 2,
+        num_local_experts=0,
+        shared_intermediate_size=128,
+        position_embedding_type="rope",
+        tie_word_embeddings=True,
+        **_MULTIPLIERS,
+    ),
+    "ministral3": _MINISTRAL3,
+    "ministral3-multimodal": _sighted(_MINISTRAL3, "mistral3", "Mistral3ForConditionalGeneration"),
 }
-#: Between them, these set every field of the contract's operations.
+#: Between them, these set every field of the basic operations.
 COVERING = ("gemma3", "smolvlm-phi4")
 
 
@@ -81,13 +109,19 @@ def in_family(config, tensors, rng):
             for block, name, parts in ((attention, "qkv", "qkv"), (mlp, "gate_up", ("gate", "up"))):
                 matrices = [tensors.pop(f"{block}{part}_proj.weight") for part in parts]
                 tensors[f"{block}{name}_proj.weight"] = np.concatenate(matrices)
+        if kind == "granitemoehybrid":
+            gate, up, down = (tensors.pop(f"{mlp}{part}_proj.weight") for part in ("gate", "up", "down"))
+            tensors[f"model.layers.{index}.shared_mlp.input_linear.weight"] = np.concatenate([gate, up])
+            tensors[f"model.layers.{index}.shared_mlp.output_linear.weight"] = down
+    if kind.startswith("granite"):
+        tensors["model.embed_tokens.weight"] /= config["embedding_multiplier"]
     if kind == "gemma3_text":
         del config["hidden_act"]
         tensors |= {name: weight - 1 for name, weight in tensors.items() if name.endswith("norm.weight")}
         tensors["model.embed_tokens.weight"] /= config["hidden_size"] ** 0.5
     if outer := config.pop("outer", None):
         config = outer | {"tie_word_embeddings": config["tie_word_embeddings"], "text_config": config}
-        if outer["model_type"] == "gemma3":
+        if outer["model_type"] in ("gemma3", "mistral3"):
             tensors = {f"language_model.{name}": tensor for name, tensor in tensors.items()}
         else:
             tensors = {name.replace("model.", "model.text_model."): t for name, t in tensors.items()}

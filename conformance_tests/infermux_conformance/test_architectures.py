@@ -1,19 +1,21 @@
 """Architectures and adapters
 
-Two more checkpoints set every field of the operations between them. A backend may refuse one with a typed
-error, but what it loads must be right.
+Further checkpoints use every operation, and set every field, between them. A backend may refuse one with a
+typed error, but what it loads must be right.
 """
 
 import functools
+from contextlib import closing
 
 import pytest
 
 import infermux
 from infermux import Feature
-from infermux_conformance import variants
+from infermux_conformance import every_operation, variants
 from infermux_conformance.checkpoint import write_checkpoint
 from infermux_conformance.clauses import DECODER, clause, not_applicable
 from infermux_conformance.families import COVERING, FAMILIES, SHORT_CONTEXT
+from infermux_conformance.seeding import write_family_checkpoint
 
 _GEMMA, _SIGHTED_PHI = COVERING
 _REFUSALS = (infermux.UnsupportedFeatureError, infermux.ModelError)
@@ -88,6 +90,52 @@ def test_embeddings(first_loaded):
     if Feature.INPUT_EMBEDDINGS not in variant.info.features:
         not_applicable("the backend does not declare input_embeddings")
     variants.check_embeddings(variant)
+
+
+@clause("H6", DECODER)
+def test_more_operations(check_family):
+    """A made-up model with layer norms, every activation function, and the other operations of a dense
+    transformer is within 0.001, if the backend states them all."""
+    if refusal := check_family(every_operation.MODEL_TYPE, {}):
+        not_applicable(f"the backend refuses the model: {refusal}")
+
+
+@clause("H7", DECODER)
+def test_families_of_plugins(check_family):
+    """So is a tiny seeded checkpoint for each of the `examples` of each family that a plugin adds."""
+    registry = variants.registry()
+    added = sorted(registry.added_families.keys() - {every_operation.MODEL_TYPE})
+    refusals = [
+        check_family(model_type, example)
+        for model_type in added
+        for example in registry.catalog.families[model_type].examples
+    ]
+    if refusal := next(filter(None, refusals), None):
+        not_applicable(f"the backend refuses a model: {refusal}")
+
+
+@pytest.fixture
+def check_family(subject, pytestconfig, tmp_path_factory):
+    """Gives the backend's refusal, if it refuses."""
+
+    def check(model_type, changes):
+        if pytestconfig.getoption("infermux_model"):
+            not_applicable("the model was given in the backend's own format")
+        folder = tmp_path_factory.mktemp("family")
+        checkpoint = write_family_checkpoint(
+            folder / "checkpoint", model_type, registry=variants.registry(), **changes
+        )
+        (folder / "prepared").mkdir()
+        try:
+            model = subject.backend.prepare_test_model(checkpoint, folder / "prepared")
+            engine = variants.load(**subject.settings | {"model": model})
+        except _REFUSALS as error:
+            return error
+        with closing(variants.Variant(engine, checkpoint)) as variant:
+            _check_plain(variant)
+        return None
+
+    return check
 
 
 def _check_plain(variant):

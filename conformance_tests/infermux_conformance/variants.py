@@ -1,15 +1,19 @@
 """A backend and the `reference` one on the same checkpoint, fed the same steps."""
 
+import functools
 from pathlib import Path
 
 import attrs
 import numpy as np
 
-import infermux
 from infermux import Feature
 from infermux.contract.files import read_json
+from infermux.loading.config import read_config
+from infermux.loading.load import load_engine
+from infermux.loading.registry import Registry
 from infermux.models.rope import long_context_after
 from infermux.plugin import CacheFullError, CacheSpec, Embeddings, Step
+from infermux_conformance import every_operation
 from infermux_conformance.adapters import write_adapter
 from infermux_conformance.families import SHORT_CONTEXT, SLIDING_WINDOW
 from infermux_conformance.probes import Driver
@@ -19,12 +23,22 @@ _TOLERANCE = 0.001
 _KL_LIMITS = {"float16": 0.004, "bfloat16": 0.04, "int8": 0.08, "int4": 1.0}
 
 
+@functools.cache
+def registry():
+    """The installed plugins, and the suite's own family."""
+    return Registry.installed(conformance=lambda: every_operation)
+
+
+def load(model, config=None, **settings):
+    return load_engine(read_config(config, {"model": model, **settings}), registry())
+
+
 class Variant:
     """`engine` holds `checkpoint`. Closing this closes it."""
 
     def __init__(self, engine, checkpoint: Path):
         self.engine, self._checkpoint = engine, checkpoint
-        self._oracle = infermux.load(
+        self._oracle = load(
             checkpoint, backend="reference", device="cpu", weights="float32", supported_lora_ranks=RANKS
         )
         self._driver, self._expected = Driver(engine), Driver(self._oracle)

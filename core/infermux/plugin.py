@@ -1,4 +1,4 @@
-"""All that the author of a backend needs. The built-in plugins import nothing else."""
+"""All that the author of a backend or a model family needs. The built-in backends import nothing else."""
 
 from typing import TYPE_CHECKING
 
@@ -25,17 +25,26 @@ from infermux.contract.fields import setting
 from infermux.contract.files import ModelFiles, Store
 from infermux.contract.graph import Graph, Port
 from infermux.contract.hooks import hookimpl
+from infermux.contract.model.config import ModelConfig
+from infermux.contract.model.family import Family, LanguageModel
+from infermux.contract.model.graph import Rope, Value
+from infermux.contract.model.network import Network
 from infermux.contract.operations import (
+    BASIC_OPERATIONS,
+    DENSE_OPERATIONS,
     Activation,
     Architecture,
     Attention,
+    Function,
+    LayerNorm,
     Linear,
     Matrix,
+    MoreOperations,
     Norm,
     Operations,
     require_handled,
 )
-from infermux.contract.protocols import Engine, Floats, Session, Tokenizer
+from infermux.contract.protocols import Engine, Floats, Progress, Session, Tokenizer
 from infermux.contract.results import (
     Candidate,
     Chunk,
@@ -46,7 +55,7 @@ from infermux.contract.results import (
     TokenLogprob,
     ToolCall,
 )
-from infermux.contract.settings import EngineSettings
+from infermux.contract.settings import EngineSettings, Request, SessionOptions
 from infermux.engine.decoder_engine import DecoderEngine
 from infermux.engine.engine import BaseEngine, Runtime
 from infermux.engine.session import BaseSession
@@ -57,7 +66,10 @@ from infermux.models.conversion import (
     require_convertible,
     require_weights,
 )
+from infermux.models.families.blocks import AttentionWidths, read_widths, read_windows
 from infermux.models.quantize import Quantized, pack_nibbles, quantize_int4, quantize_int8, to_float16
+from infermux.models.rope import read_rope
+from infermux.models.source_digest import source_digest
 from infermux.models.spreading import hadamard, spread_weights
 from infermux.text.assets import TextAssets, read_text_assets
 
@@ -74,10 +86,13 @@ else:
 
 
 __all__ = [
+    "BASIC_OPERATIONS",
+    "DENSE_OPERATIONS",
     "Activation",
     "Adapter",
     "Architecture",
     "Attention",
+    "AttentionWidths",
     "Backend",
     "BackendUnavailableError",
     "BaseEngine",
@@ -100,30 +115,41 @@ __all__ = [
     "Engine",
     "EngineInfo",
     "EngineSettings",
+    "Family",
     "Feature",
     "Floats",
+    "Function",
     "Graph",
     "GraphWriter",
     "InferenceError",
     "InfermuxError",
     "InputError",
+    "LanguageModel",
+    "LayerNorm",
     "Linear",
     "LoadRequest",
     "Matrix",
     "Message",
     "ModelAccessError",
+    "ModelConfig",
     "ModelError",
     "ModelFiles",
+    "MoreOperations",
+    "Network",
     "Norm",
     "Operations",
     "Port",
+    "Progress",
     "Prompt",
     "Quantized",
+    "Request",
     "Response",
+    "Rope",
     "Runtime",
     "Session",
     "SessionBusyError",
     "SessionFileError",
+    "SessionOptions",
     "Step",
     "Store",
     "TextAssets",
@@ -131,6 +157,7 @@ __all__ = [
     "Tokenizer",
     "ToolCall",
     "UnsupportedFeatureError",
+    "Value",
     "convert_checkpoint",
     "hadamard",
     "hookimpl",
@@ -138,12 +165,16 @@ __all__ = [
     "quantize_int4",
     "quantize_int8",
     "read_architecture",
+    "read_rope",
     "read_text_assets",
+    "read_widths",
+    "read_windows",
     "require_activations",
     "require_convertible",
     "require_handled",
     "require_weights",
     "setting",
+    "source_digest",
     "spread_weights",
     "to_float16",
 ]

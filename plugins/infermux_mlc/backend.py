@@ -5,14 +5,15 @@ from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from infermux.plugin import Backend, Device, Engine, Graph, LoadRequest, require_convertible
+from infermux.plugin import DENSE_OPERATIONS, Backend, Device, Engine, Graph, LoadRequest, require_convertible
 from infermux_mlc.devices import install
 from infermux_mlc.options import MLCOptions
 
 
 class MLCBackend(Backend):
     name = "mlc"
-    api_version = (1, 0)
+    api_version = (1, 1)
+    operations = DENSE_OPERATIONS
     formats = ("mlc", "safetensors")
     options = MLCOptions
     install_hint = install.APACHE_TVM

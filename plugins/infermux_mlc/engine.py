@@ -6,7 +6,6 @@ from infermux.plugin import (
     ModelError,
     UnsupportedFeatureError,
     require_activations,
-    require_weights,
 )
 from infermux_mlc.convert.converter import convert
 from infermux_mlc.decode.decoder import MLCDecoder
@@ -31,7 +30,6 @@ class MLCEngine(DecoderEngine):
 
 
 def _require_runnable(request: LoadRequest, folder: Folder) -> None:
-    require_weights(request, folder.weights)
     require_activations(request, folder.weights, activation_types(request, folder))
     if folder.program and folder.program.layout != request.device.kind:
         raise ModelError(

@@ -4,14 +4,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from infermux.plugin import Backend, Device, Engine, Graph, LoadRequest, require_convertible
+from infermux.plugin import DENSE_OPERATIONS, Backend, Device, Engine, Graph, LoadRequest, require_convertible
 from infermux_onnxruntime.devices.distributions import describe_clash
 from infermux_onnxruntime.options import OnnxRuntimeOptions
 
 
 class OnnxRuntimeBackend(Backend):
     name = "onnxruntime"
-    api_version = (1, 0)
+    api_version = (1, 1)
+    operations = DENSE_OPERATIONS
     formats = ("onnx", "safetensors")
     options = OnnxRuntimeOptions
     install_hint = "pip install onnxruntime"

@@ -2,15 +2,16 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from infermux.plugin import Backend, Device, Engine, Graph, LoadRequest, require_convertible
+from infermux.plugin import DENSE_OPERATIONS, Backend, Device, Engine, Graph, LoadRequest, require_convertible
 from infermux_openvino.options import OpenVINOOptions
 
 
 class OpenVINOBackend(Backend):
     name = "openvino"
-    api_version = (1, 0)
+    api_version = (1, 1)
+    operations = DENSE_OPERATIONS
     formats = ("openvino", "safetensors")
     options = OpenVINOOptions
     install_hint = 'pip install "openvino>=2026.4"'
@@ -20,6 +21,9 @@ class OpenVINOBackend(Backend):
         from infermux_openvino.devices.discovery import find_devices
 
         return list(find_devices())
+
+    def default_weights(self, device: Device) -> Literal["int4", "int8"]:
+        return "int4" if device.kind == "npu" else "int8"
 
     def why_missing(self, device: str) -> str:
         from infermux_openvino.devices.discovery import why_missing

@@ -10,7 +10,6 @@ from infermux.plugin import (
     Step,
     UnsupportedFeatureError,
     read_text_assets,
-    require_weights,
 )
 from infermux_openvino.convert.converter import MODEL_FILE, convert
 from infermux_openvino.decode.blocks import block_memory
@@ -39,7 +38,6 @@ def _open_decoder(path: Path, request: LoadRequest, window: int | None) -> Decod
     model = _read_decoder(path)
     weights = weights_of(model)
     if request.model.format == "openvino":  # A checkpoint was checked before it was converted.
-        require_weights(request, weights)
         require_precision(request, weights)
     if request.device.kind == "npu":
         return NpuDecoder(model, weights, request, window)

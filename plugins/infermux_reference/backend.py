@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from infermux.plugin import Backend, Device, Engine, Graph, LoadRequest, require_convertible
+from infermux.plugin import DENSE_OPERATIONS, Backend, Device, Engine, Graph, LoadRequest, require_convertible
 
 
 class ReferenceBackend(Backend):
     name = "reference"
-    api_version = (1, 0)
+    api_version = (1, 1)
+    operations = DENSE_OPERATIONS
     formats = ("safetensors",)
     priority = None
 

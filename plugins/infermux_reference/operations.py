@@ -1,7 +1,6 @@
 """Records an architecture as a list of NumPy functions. A value is the index of the one that makes it."""
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import attrs
 import numpy as np
@@ -13,11 +12,14 @@ from infermux.plugin import (
     Embeddings,
     Feature,
     Floats,
+    Function,
+    LayerNorm,
     Linear,
     Matrix,
     Norm,
     require_handled,
 )
+from infermux_reference.functions import FUNCTIONS, normalize
 
 #: Keys and values by layer, each `[kv_heads, tokens, head_size]`. The arrays are replaced, never changed.
 Layers = dict[int, tuple[Floats, Floats]]
@@ -76,7 +78,7 @@ class NumpyOperations:
 
     def norm(self, x: int, norm: Norm) -> int:
         require_handled(norm, ("weight", "epsilon"), "reference")
-        return self._record(lambda _, x: _normalize(x, norm), x)
+        return self._record(lambda _, x: normalize(x, norm), x)
 
     def attention(self, qkv: int, attention: Attention) -> int:
         shape = ("layer", "heads", "kv_heads", "head_size", "scale", "window", "query_norm", "key_norm")
@@ -87,7 +89,7 @@ class NumpyOperations:
 
     def activation(self, x: int, activation: Activation) -> int:
         require_handled(activation, ("function", "size"), "reference")
-        function, size = {"silu": _silu, "gelu_tanh": _gelu_tanh}[activation.function], activation.size
+        function, size = FUNCTIONS[activation.function], activation.size
         return self._record(lambda _, x: function(x[:, :size]) * x[:, size:], x)
 
     def add(self, a: int, b: int) -> int:
@@ -95,6 +97,36 @@ class NumpyOperations:
 
     def wanted_rows(self, x: int) -> int:
         return self._record(lambda context, x: x[len(x) - context.logit_rows :], x)
+
+    def apply(self, x: int, function: Function) -> int:
+        return self._record(lambda _, x: FUNCTIONS[function](x), x)
+
+    def multiply(self, a: int, b: int) -> int:
+        return self._record(lambda _, a, b: a * b, a, b)
+
+    def scale(self, x: int, factor: float) -> int:
+        return self._record(lambda _, x: x * factor, x)
+
+    def scale_by_position(self, x: int, growth: float, period: int) -> int:
+        def scaled(context: Context, x: Floats) -> Floats:
+            periods = np.arange(context.start, context.start + len(x))[:, None] // period
+            return np.asarray(x * (1 + growth * np.log1p(periods)), np.float32)
+
+        return self._record(scaled, x)
+
+    def columns(self, x: int, start: int, stop: int) -> int:
+        return self._record(lambda _, x: x[:, start:stop], x)
+
+    def concatenate(self, parts: Sequence[int]) -> int:
+        return self._record(lambda _, *parts: np.concatenate(parts, axis=1), *parts)
+
+    def grouped_norm(self, x: int, norm: Norm, width: int) -> int:
+        size = len(norm.weight)
+        return self._record(lambda _, x: normalize(x.reshape(-1, size), norm).reshape(-1, width), x)
+
+    def layer_norm(self, x: int, norm: LayerNorm) -> int:
+        rms = Norm(weight=norm.weight, epsilon=norm.epsilon)
+        return self._record(lambda _, x: normalize(x - x.mean(axis=1, keepdims=True), rms) + norm.bias, x)
 
     def _load(self, matrix: Matrix) -> Floats:
         if matrix.name not in self._matrices:
@@ -105,23 +137,6 @@ class NumpyOperations:
         self._last_reader |= dict.fromkeys(inputs, len(self._program))
         self._program.append((function, inputs))
         return len(self._program) - 1
-
-
-def _silu(x: Floats) -> Floats:
-    sigmoid: Floats = (1 + np.tanh(x / 2)) / 2  # A form that cannot overflow.
-    return x * sigmoid
-
-
-def _gelu_tanh(x: Floats) -> Floats:
-    result: Floats = x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
-    return result
-
-
-def _normalize(x: Floats, norm: Norm | None) -> Floats:
-    if norm is None:
-        return x
-    result: Floats = x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + norm.epsilon) * norm.weight
-    return result
 
 
 def _replace_rows(context: Context, x: Floats) -> Floats:
@@ -140,8 +155,8 @@ def _attend(context: Context, qkv: Floats, attention: Attention) -> Floats:
     if context.long_context and attention.long_rope_frequencies is not None:
         frequencies = attention.long_rope_frequencies
     angles = positions[:, None].astype(np.float32) * frequencies
-    queries = _rotate(_normalize(queries, attention.query_norm), angles, attention)
-    keys = _rotate(_normalize(keys, attention.key_norm), angles, attention)
+    queries = _rotate(normalize(queries, attention.query_norm), angles, attention)
+    keys = _rotate(normalize(keys, attention.key_norm), angles, attention)
     if context.start:
         past_keys, past_values = context.layers[attention.layer]
         keys = np.concatenate([past_keys[:, : context.start], keys], axis=1)

@@ -11,6 +11,7 @@ import pytest
 import safetensors.numpy
 
 from infermux import ModelError, UnsupportedFeatureError
+from infermux.contract.backend import Catalog
 from infermux.models.adapter import AdapterReader
 from infermux.plugin import EngineSettings, ModelFiles
 from infermux_conformance.adapters import write_adapter
@@ -26,7 +27,9 @@ def reader(checkpoint, ranks=(2, 4), **changes):
         name="base", format="safetensors", path=checkpoint, folders=(checkpoint,), fingerprint=""
     )
     settings = EngineSettings(supported_lora_ranks=ranks)
-    return AdapterReader(SimpleNamespace(model=attrs.evolve(model, **changes), settings=settings))
+    return AdapterReader(
+        SimpleNamespace(model=attrs.evolve(model, **changes), settings=settings, catalog=Catalog())
+    )
 
 
 @pytest.fixture

@@ -7,13 +7,16 @@ import pytest
 import safetensors.numpy
 
 import infermux
-from infermux.models.architectures.families import describe_model
-from infermux.models.architectures.sensitivity import sensitive_matrices
-from infermux.models.architectures.transformer import Transformer
+from infermux.contract.backend import Catalog
+from infermux.contract.model.graph import Project
+from infermux.models.describing import describe_model
+from infermux.models.graph.lowering import lower
+from infermux.models.graph.replay import GraphArchitecture
 from infermux.models.rope import long_context_after
 from infermux.plugin import require_convertible
 from infermux_conformance.checkpoint import write_checkpoint
 from infermux_conformance.families import FAMILIES, SHORT_CONTEXT
+from infermux_reference.operations import NumpyOperations
 
 LONGROPE = FAMILIES["phi4"]["rope_scaling"]
 
@@ -27,13 +30,16 @@ def config_of(folder, family):
     [
         ("gemma3", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
-        ("gemma3", {"hidden_activation": "relu"}, "'relu'"),
+        ("gemma3", {"hidden_activation": "mish"}, "'mish'"),
+        ("granite3", {"logits_scaling": 0}, "logits_scaling is 0"),
+        ("granite4", {"layer_types": ["attention", "chunked"]}, "'chunked'"),
+        ("qwen3-yarn", {"rope_scaling": {"type": "yarn", "extrapolation_factor": 2}}, "extrapolation_factor"),
         ("gemma3", {"rope_parameters": {"rope_theta": 5}}, "under a layer type"),
         ("gemma3", {"sliding_window_pattern": 0}, "sliding_window_pattern is 0"),
         ("qwen3", {"layer_types": ["full_attention", "linear_attention"]}, "linear_attention"),
         ("qwen3", {"layer_types": ["full_attention"]}, "each of 2 layers"),
         ("qwen3", {"layer_types": ["full_attention", "sliding_attention"]}, "sliding_window"),
-        ("qwen3", {"model_type": "qwen3_moe"}, "qwen3_moe.*converted are gemma3"),
+        ("qwen3", {"model_type": "rwkv"}, "rwkv.*converted are gemma3"),
         ("qwen2", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
         ("qwen2", {"rope_scaling": {"type": "default", "mrope_section": [2, 3, 3]}}, "mrope_section"),
         ("qwen2", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
@@ -75,20 +81,26 @@ def test_only_longrope_has_a_long_context(tmp_path):
     assert long_context_after({}) is None
 
 
-def test_a_window_as_wide_as_the_model_costs_nothing(tmp_path):
-    config = config_of(tmp_path, "phi3") | {"sliding_window": 262_144}
-    assert [layer.window for layer in describe_model(config).layers] == [None, None]
+def test_a_window_as_wide_as_the_model_costs_nothing(tmp_path, monkeypatch):
+    windows, attention = [], NumpyOperations.attention
+    monkeypatch.setattr(NumpyOperations, "attention", lambda *a: windows.append(a[2].window) or attention(*a))
+    folder = write_checkpoint(tmp_path, **FAMILIES["phi3"] | {"sliding_window": 262_144})
+    infermux.load(folder, backend="reference").close()
+    assert windows == [None, None]
 
 
 @pytest.mark.parametrize(("hidden", "layers", "kv_heads"), [(576, 30, 3), (4096, 32, 64), (2048, 16, 8)])
 def test_int4_keeps_the_same_share_of_any_model_at_8_bits(tmp_path, hidden, layers, kv_heads):
     shape = {"hidden_size": hidden, "intermediate_size": hidden * 3, "num_hidden_layers": layers}
     heads = {"num_attention_heads": hidden // 64, "num_key_value_heads": kv_heads}
-    blueprint = describe_model(config_of(tmp_path, "llama3") | shape | heads)
-    sizes = {matrix.name: matrix.size for index in range(layers) for matrix in blueprint.projections(index)}
-    kept = sensitive_matrices(blueprint)
-    assert 0.15 < sum(sizes[name] for name in kept) / sum(sizes.values()) <= 0.17
-    assert {blueprint.projections(layers - 1).down.name, blueprint.projections(layers // 2).qkv.name} <= kept
+    model = lower(describe_model("model", config_of(tmp_path, "llama3") | shape | heads, Catalog()))
+    *matrices, head = (x.operation for x in model.logits.history() if isinstance(x.operation, Project))
+    kept = {matrix.modules[0].name: np.prod(matrix.shape) for matrix in matrices if matrix.sensitive}
+    assert 0.15 < sum(kept.values()) / sum(np.prod(matrix.shape) for matrix in matrices) <= 0.17
+    assert {f"model.layers.{layers - 1}.mlp.down_proj", f"model.layers.{layers // 2}.self_attn.q_proj"} <= {
+        *kept
+    }
+    assert head.sensitive
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -101,9 +113,9 @@ def test_spreading_changes_no_result(tmp_path, family, monkeypatch):
         spread.append(architecture.spread())
         return build(spread[0] or architecture, operations)
 
-    folder, build, spread = write_checkpoint(tmp_path, **FAMILIES[family]), Transformer.build, []
+    folder, build, spread = write_checkpoint(tmp_path, **FAMILIES[family]), GraphArchitecture.build, []
     expected = logprobs()
-    monkeypatch.setattr(Transformer, "build", build_spread)
+    monkeypatch.setattr(GraphArchitecture, "build", build_spread)
     np.testing.assert_allclose(logprobs(), expected, atol=0.001)
     assert (spread[0] is None) == family.startswith(("gemma", "smolvlm"))
 

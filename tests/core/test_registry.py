@@ -46,8 +46,8 @@ def offering(*devices):
             State.RUNTIME_MISSING,
             "get it",
         ),
-        (provides("bad", api_version=(2, 0)), State.INCOMPATIBLE, "API 2.0, and this is 1.0"),
-        (provides("bad", api_version=(0, 9)), State.INCOMPATIBLE, "API 0.9, and this is 1.0"),
+        (provides("bad", api_version=(2, 0)), State.INCOMPATIBLE, "API 2.0, and this is 1.1"),
+        (provides("bad", api_version=(0, 9)), State.INCOMPATIBLE, "API 0.9, and this is 1.1"),
         (provides("bad", api_version=(1, 99)), State.INCOMPATIBLE, "Upgrade infermux"),
     ],
 )

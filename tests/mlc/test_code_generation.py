@@ -18,7 +18,7 @@ from infermux_conformance.families import FAMILIES, SLIDING_WINDOW
 from infermux_mlc.compiler import build
 from infermux_mlc.compiler.cpu.kernels import CpuKernels
 from infermux_mlc.compiler.cpu.tuning import Tuning
-from infermux_mlc.compiler.gpu import GpuKernels
+from infermux_mlc.compiler.gpu.kernels import GpuKernels
 from infermux_mlc.devices.discovery import target_of
 from infermux_mlc.format.folder import read_folder
 from infermux_mlc.format.job import Job

@@ -11,7 +11,8 @@ from infermux_mlc import engine
 from infermux_mlc.compiler import build
 from infermux_mlc.compiler.cpu.kernels import CpuKernels
 from infermux_mlc.compiler.cpu.tuning import Tuning
-from infermux_mlc.compiler.gpu import GpuKernels, _split
+from infermux_mlc.compiler.gpu.attention import split
+from infermux_mlc.compiler.gpu.kernels import GpuKernels
 from infermux_mlc.convert import converter as convert
 from infermux_mlc.convert.operations import record
 from infermux_mlc.devices.discovery import target_of
@@ -29,7 +30,7 @@ class Unscheduled(GpuKernels):
         self.pass_options = CpuKernels.pass_options
 
     def cache(self, heads):
-        return attrs.evolve(CpuKernels(Tuning.choose((), "float32")).cache(heads), split=_split(heads))
+        return attrs.evolve(CpuKernels(Tuning.choose((), "float32")).cache(heads), split=split(heads))
 
     def schedule(self, module):
         return module

@@ -1,7 +1,7 @@
 """What a plugin registers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,13 +10,16 @@ import attrs
 from infermux.contract.errors import ModelError, UnsupportedFeatureError, reraised_as
 from infermux.contract.files import ModelFiles, Store
 from infermux.contract.graph import CheckedGraph, Graph
+from infermux.contract.model.family import Family
+from infermux.contract.operations import BASIC_OPERATIONS
 from infermux.contract.protocols import Engine, Progress
 from infermux.contract.results import Message
 from infermux.contract.settings import EngineSettings, Request
 
 #: A plugin works if it states this major version, and this minor one or an earlier one.
-API_VERSION = (1, 0)
+API_VERSION = (1, 1)
 GRAPH_REMEDY = "Use the backend onnxruntime or openvino, on the device cpu."
+WeightType = Literal["float32", "float16", "int8", "int4"]
 
 
 @attrs.frozen(kw_only=True)
@@ -29,6 +32,16 @@ class Device:
     description: str = ""
     #: A GPU or NPU whose work the CPU does. It is refused unless `allow_emulation` is set.
     emulated: bool = False
+
+
+@attrs.frozen(kw_only=True)
+class Catalog:
+    """What the installed plugins can do with checkpoints."""
+
+    #: By model type. `None` stands for the built-in ones.
+    families: Mapping[str, Family] | None = None
+    #: Each backend's `operations`, by its name.
+    operations: Mapping[str, Collection[str]] = attrs.Factory(dict)
 
 
 @attrs.frozen(kw_only=True)
@@ -54,6 +67,14 @@ class LoadRequest:
     draft: Engine | None = None
     #: The backend's `load_graph`; `None` if it runs no graphs on this device.
     graph_loader: Callable[["LoadRequest", Path], Graph] | None = None
+    catalog: Catalog = attrs.Factory(Catalog)
+    #: The backend's `default_weights` on this device.
+    default_weights: WeightType = "int8"
+
+    @property
+    def weights(self) -> WeightType:
+        """The type to convert a checkpoint to: the `weights` setting, with `auto` settled."""
+        return self.default_weights if self.settings.weights == "auto" else self.settings.weights
 
     def load_graph(self, path: Path) -> Graph:
         """An ONNX file on this backend and device. Inputs are checked and cast, and errors are typed."""
@@ -96,6 +117,8 @@ class Backend(ABC):
     install_hint: str = ""
     #: `auto` tries higher priorities first, and never picks `None`.
     priority: int | None = 0
+    #: The methods of its `Operations`. A model that needs another is refused before it is downloaded.
+    operations: Collection[str] = BASIC_OPERATIONS
 
     @abstractmethod
     def devices(self) -> Sequence[Device]:
@@ -112,6 +135,10 @@ class Backend(ABC):
     def runs_graphs(self, device: Device) -> bool:
         """Whether `load_graph` works on that device."""
         return type(self).load_graph is not Backend.load_graph
+
+    def default_weights(self, device: Device) -> WeightType:
+        """What `weights = "auto"` converts a checkpoint to."""
+        return "int8"
 
     def why_missing(self, device: str) -> str:
         """The cause and the remedy where `devices()` lacks the one of that name."""

@@ -1,6 +1,6 @@
 """The operations that architectures are written in. A plugin supplies them in its runtime's terms."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Literal, Protocol, TypeVar
 
 import attrs
@@ -9,6 +9,25 @@ from infermux.contract.errors import UnsupportedFeatureError
 from infermux.contract.protocols import Floats
 
 T = TypeVar("T")
+
+GateFunction = Literal["silu", "gelu_tanh"]
+Function = Literal[GateFunction, "gelu", "relu", "sigmoid", "tanh"]
+
+#: The methods of `Operations`. They are enough for Llama's relatives.
+BASIC_OPERATIONS = frozenset(
+    {"embedding", "replace_rows", "linear", "norm", "attention", "activation", "add", "wanted_rows"}
+)
+#: With those of `MoreOperations` that hold no state, which is all that a dense transformer can need.
+DENSE_OPERATIONS = BASIC_OPERATIONS | {
+    "apply",
+    "columns",
+    "concatenate",
+    "grouped_norm",
+    "layer_norm",
+    "multiply",
+    "scale",
+    "scale_by_position",
+}
 
 
 @attrs.frozen(kw_only=True)
@@ -42,6 +61,15 @@ class Norm:
 
 
 @attrs.frozen(kw_only=True)
+class LayerNorm:
+    """Each row less its mean and over its standard deviation, times `weight`, plus `bias`."""
+
+    weight: Floats
+    bias: Floats
+    epsilon: float
+
+
+@attrs.frozen(kw_only=True)
 class Attention:
     """Causal grouped-query attention over the KV cache, after rotating the halves of each head."""
 
@@ -69,7 +97,7 @@ class Attention:
 class Activation:
     """`function(gate) * up`, where the input holds `size` gate values and then `size` up values."""
 
-    function: Literal["silu", "gelu_tanh"]
+    function: GateFunction
     size: int
 
 
@@ -95,6 +123,29 @@ class Operations(Protocol[T]):
 
     def wanted_rows(self, x: T) -> T:
         """Only the rows whose logits the step wants."""
+
+
+class MoreOperations(Operations[T], Protocol[T]):
+    """What other models need. A backend has any of these, and names them in `Backend.operations`."""
+
+    def apply(self, x: T, function: Function) -> T: ...
+
+    def multiply(self, a: T, b: T) -> T: ...
+
+    def scale(self, x: T, factor: float) -> T: ...
+
+    def scale_by_position(self, x: T, growth: float, period: int) -> T:
+        """Each row times `1 + growth * log(1 + position // period)`."""
+
+    def columns(self, x: T, start: int, stop: int) -> T: ...
+
+    def concatenate(self, parts: Sequence[T]) -> T:
+        """The parts' rows, end to end."""
+
+    def grouped_norm(self, x: T, norm: Norm, width: int) -> T:
+        """`norm` on each run of `len(norm.weight)` values, in rows of `width`."""
+
+    def layer_norm(self, x: T, norm: LayerNorm) -> T: ...
 
 
 class Architecture(Protocol):

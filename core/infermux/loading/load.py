@@ -16,9 +16,9 @@ from infermux.loading import machine
 from infermux.loading.config import Config, read_config
 from infermux.loading.draft import draft_settings, require_consistent_drafting
 from infermux.loading.kinds import Kind, require_kind
-from infermux.loading.registry import Registry
+from infermux.loading.registry import Registry, states_more
 from infermux.loading.selection import Selection, first_that_runs
-from infermux.models.conversion import require_known_version
+from infermux.models.conversion import checking_for, require_known_version
 from infermux.models.layout import CHECKPOINT, side_files, weight_files
 from infermux.models.store import ModelStore
 from infermux.models.vision import convert_vision
@@ -116,7 +116,8 @@ def with_request(
             checked: Any = parse(
                 backend.options, options[normal_key(backend.name)], f"[backends.{backend.name}]"
             )
-            _fetch(selection, config.kind, progress)
+            with checking_for(backend.name, registry.catalog):
+                _fetch(selection, config.kind, progress)
             require_known_version(model := selection.source.describe(selection.model))
             request = LoadRequest(
                 settings=settings,
@@ -132,6 +133,8 @@ def with_request(
                 reason=selection.reason,
                 skipped=selection.skipped,
                 graph_loader=backend.load_graph if backend.runs_graphs(selection.device) else None,
+                catalog=registry.catalog,
+                default_weights=backend.default_weights(selection.device) if states_more(backend) else "int8",
             )
             return use(backend, request)
 

@@ -1,16 +1,20 @@
-"""Finds backends through pluggy, one plugin at a time, so that a bad one harms no other."""
+"""Finds backends and model families through pluggy, one plugin at a time, so a bad one harms no other."""
 
 import enum
 import importlib.metadata
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import attrs
 import pluggy
 
 from infermux.contract import hooks
-from infermux.contract.backend import API_VERSION, Backend, Device
+from infermux.contract.backend import API_VERSION, Backend, Catalog, Device
 from infermux.contract.errors import ConfigError, describe
 from infermux.contract.fields import nearest, normal_key
+from infermux.contract.model.family import Family
+from infermux.contract.operations import BASIC_OPERATIONS
+from infermux.models import families as built_in_families
 
 GROUP = "infermux"
 
@@ -44,20 +48,28 @@ class Registry:
         self._statuses: dict[str, Status] = {}
         #: The backends that speak this API, whether or not their runtime is there.
         self.backends: dict[str, Backend] = {}
+        #: The plugin that brought each model type, apart from the built-in ones.
+        self.added_families: dict[str, str] = {}
+        #: What is wrong with plugins that work otherwise.
+        self.notices: list[str] = []
+        self._families: dict[str, Family] = {}
+        self._register(None, built_in_families)
         for name, load in plugins.items():
             try:
-                for backend in self._backends_of(name, load()):
-                    self._add(backend, name)
+                self._register(name, load())
             except (Exception, SystemExit) as error:
-                if normal_key(name) not in self.backends:
+                if normal_key(name) in self.backends:
+                    self.notices.append(f"A part of the plugin '{name}' is broken: {describe(error)}.")
+                else:
                     self._statuses[normal_key(name)] = _broken(name, error)
 
     @classmethod
-    def installed(cls) -> "Registry":
+    def installed(cls, **more: Callable[[], object]) -> "Registry":
         points = sorted(importlib.metadata.entry_points(group=GROUP), key=lambda point: point.name)
         names = [point.name for point in points]
         # Two packages may use one name; the clash is reported when their backends are added.
-        return cls({p.name if names.index(p.name) == i else p.value: p.load for i, p in enumerate(points)})
+        plugins = {p.name if names.index(p.name) == i else p.value: p.load for i, p in enumerate(points)}
+        return cls({**plugins, **more})
 
     @property
     def names(self) -> list[str]:
@@ -68,6 +80,13 @@ class Registry:
         """The backends that `auto` may pick, in its order."""
         ranked = [(-b.priority, name) for name, b in self.backends.items() if b.priority is not None]
         return [name for _, name in sorted(ranked)]
+
+    @property
+    def catalog(self) -> Catalog:
+        operations = {
+            b.name: b.operations if states_more(b) else BASIC_OPERATIONS for b in self.backends.values()
+        }
+        return Catalog(families=self._families, operations=operations)
 
     def refuse_misspelling(self, name: str, source: str) -> None:
         """One config serves many machines, so a name that is unlike any here may be another's plugin."""
@@ -80,15 +99,41 @@ class Registry:
             self._statuses[name] = _probe(self.backends[name])
         return self._statuses[name]
 
-    def _backends_of(self, name: str, plugin: object) -> Iterable[Backend]:
+    def _register(self, name: str | None, plugin: object) -> None:
         self._manager.register(plugin, name)
+        callers = self._manager.get_hookcallers(plugin) or []
+        self.notices += [
+            f"The plugin '{name}' has the hook {caller.name}, which this release does not know. "
+            "Check its spelling, or upgrade infermux."
+            for caller in callers
+            if not caller.has_spec()
+        ]
+        if not any(caller.has_spec() for caller in callers):
+            raise TypeError("it has no infermux_backends or other known function that is marked @hookimpl")
+        for backend in self._provided("infermux_backends", plugin):
+            self._add(backend, str(name))
+        for family in self._provided("infermux_families", plugin):
+            self._add_family(family, name)
+
+    def _provided(self, hook: str, plugin: object) -> list[Any]:
         others = [other for other in self._manager.get_plugins() if other is not plugin]
-        results = self._manager.subset_hook_caller("infermux_backends", others)()
-        if not results:
-            raise TypeError(
-                "it has no infermux_backends function that is marked @hookimpl and gives backends"
-            )
-        return [backend for result in results for backend in result]
+        caller = self._manager.subset_hook_caller(hook, others)
+        if not (results := caller()) and caller.get_hookimpls():
+            raise TypeError(f"its {hook} function gives nothing")
+        return [item for result in results for item in result]
+
+    def _add_family(self, family: Family, plugin: str | None) -> None:
+        if not isinstance(family, Family):
+            raise TypeError("infermux_families must give Family records")
+        for model_type in family.model_types:
+            if rival := self.added_families.get(model_type):
+                self.notices.append(
+                    f"The plugins '{rival}' and '{plugin}' both describe '{model_type}'. The first is used."
+                )
+                continue
+            self._families[model_type] = family
+            if plugin:
+                self.added_families[model_type] = plugin
 
     def _add(self, backend: Backend, plugin: str) -> None:
         name = normal_key(backend.name)
@@ -115,6 +160,11 @@ class Registry:
             )
         else:
             self.backends[name] = backend
+
+
+def states_more(backend: Backend) -> bool:
+    """Whether it knows the members that API 1.1 added. An older one may have other uses for their names."""
+    return tuple(backend.api_version) >= (1, 1)
 
 
 def _probe(backend: Backend) -> Status:

@@ -12,16 +12,17 @@ import numpy as np
 from infermux.contract.backend import LoadRequest
 from infermux.contract.decoder import Adapter
 from infermux.contract.errors import ModelError, UnsupportedFeatureError, reraised_as
+from infermux.contract.model.family import LanguageModel
+from infermux.contract.model.graph import Project
 from infermux.contract.protocols import Floats
 from infermux.models.adapter_config import AdapterConfig
-from infermux.models.architectures.blueprint import Projection
 from infermux.models.checkpoint import Checkpoint
-from infermux.models.conversion import read_blueprint_of, require_checkpoint_for_lora
+from infermux.models.conversion import read_graph, require_checkpoint_for_lora
+from infermux.models.graph.weights import stored_names
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _TENSOR = re.compile(r"base_model\.model\.(?P<module>.+)\.lora_[AB]\.weight")
-# transformers has renamed this since Gemma 3's checkpoints were written, and adapters use either name.
-_RENAMED = ("model.language_model.", "language_model.model.")
+_IN_A_LAYER = re.compile(r"\.\d+\.")
 
 
 class AdapterReader:
@@ -29,6 +30,7 @@ class AdapterReader:
 
     def __init__(self, request: LoadRequest) -> None:
         require_checkpoint_for_lora(request)
+        self._request = request
         self._model = request.model
         self._ranks = request.settings.supported_lora_ranks
         self._lock = threading.Lock()
@@ -39,26 +41,32 @@ class AdapterReader:
         """`path` is the folder, or either file in it."""
         folder = _find_folder(Path(path).expanduser())
         config, weights = AdapterConfig(folder / _CONFIG), Checkpoint(folder / _WEIGHTS, config=_CONFIG)
-        blueprint = read_blueprint_of(self._model) if self._ranks else None
+        graph = read_graph(self._request) if self._ranks else None
         with reraised_as(ModelError, f"{folder / _CONFIG} is malformed"):
-            if blueprint is None:
+            if graph is None:
                 raise UnsupportedFeatureError(
                     f"This engine takes no adapters. To use {folder}, load a checkpoint with "
                     f"supported_lora_ranks = [{config.rank('')}]."
                 )
-            projections = [p for index in range(len(blueprint.layers)) for p in blueprint.projections(index)]
-            modules = self._match(folder, config, weights, projections)
+            operations = (value.operation for value in graph.logits.history())
+            projections = [x for x in operations if isinstance(x, Project) and x.lora_rank]
+            modules = self._match(folder, config, weights, graph, projections)
             with self._lock:
                 digest = _digest(folder)
                 adapter = self._in_use.get(digest) or Adapter(
                     digest=digest,
-                    matrices={p.name: self._stack(p, modules, config, weights) for p in projections},
+                    matrices={p.matrix_name: self._stack(p, modules, config, weights) for p in projections},
                 )
                 self._in_use[digest] = self._latest = adapter
                 return adapter
 
     def _match(
-        self, folder: Path, config: AdapterConfig, weights: Checkpoint, projections: list[Projection]
+        self,
+        folder: Path,
+        config: AdapterConfig,
+        weights: Checkpoint,
+        graph: LanguageModel,
+        projections: list[Project],
     ) -> dict[str, str]:
         """The adapter's name for each module that it changes, once all are known to fit."""
 
@@ -67,16 +75,17 @@ class AdapterReader:
                 f"{folder} was made for {config.base_model}, and does not fit {self._model.name}: {cause}."
             )
 
-        shapes = {name: (size, p.inputs) for p in projections for name, size in p.modules.items()}
+        shapes = {module.name: (module.outputs, module.inputs) for p in projections for module in p.modules}
+        known = {stored: name for name in shapes for stored in stored_names(name, graph.stored_as)}
         modules = {}
         for tensor in weights.shapes:
             match = _TENSOR.fullmatch(tensor)
-            if not match or ".layers." not in tensor:
+            if not match or not _IN_A_LAYER.search(tensor):
                 raise UnsupportedFeatureError(
                     f"{folder} changes {tensor}, but target_modules may name only the layers' projections. "
                     "Merge the adapter into its model with peft's merge_and_unload(), and load the result."
                 )
-            modules[match["module"].replace(*_RENAMED)] = match["module"]
+            modules[known.get(match["module"], match["module"])] = match["module"]
         if not modules:
             raise ModelError(f"{folder / _WEIGHTS} holds no tensors.")
         for module, own in modules.items():
@@ -93,26 +102,28 @@ class AdapterReader:
                     f"{folder} has rank {rank} (in {own}), but supported_lora_ranks = {list(self._ranks)}. "
                     f"Load the engine with {rank} among them."
                 )
-        if missing := next((name for name in shapes if name not in modules and config.targets(name)), None):
+        absent = (stored for stored, name in known.items() if name not in modules)
+        if missing := next(filter(config.targets, absent), None):
             raise foreign(f"it has no weights for {missing}")
         return modules
 
     def _stack(
-        self, projection: Projection, modules: dict[str, str], config: AdapterConfig, weights: Checkpoint
+        self, projection: Project, modules: dict[str, str], config: AdapterConfig, weights: Checkpoint
     ) -> tuple[Floats, Floats]:
         """Each module has its own rows of `down`, and its own block on the diagonal of `up`."""
-        total = projection.lora_rank(self._ranks) or 0
-        down = np.zeros((total, projection.inputs), np.float32)
-        up = np.zeros((projection.outputs, total), np.float32)
+        total, (outputs, inputs) = projection.lora_rank or 0, projection.shape
+        down, up = np.zeros((total, inputs), np.float32), np.zeros((outputs, total), np.float32)
         row = used = 0
-        for module, outputs in projection.modules.items():
-            if own := modules.get(module):
+        for module in projection.modules:
+            if own := modules.get(module.name):
                 rank, (a, b) = config.rank(own), _tensor_names(own)
-                down[used : used + rank] = weights.tensor(a, (rank, projection.inputs))
-                scaled = weights.tensor(b, (outputs, rank)) * np.float32(config.scale(own))
-                up[row : row + outputs, used : used + rank] = scaled
+                down[used : used + rank] = weights.tensor(a, (rank, inputs))
+                scaled = weights.tensor(b, (module.outputs, rank)) * np.float32(
+                    config.scale(own) * module.gain
+                )
+                up[row : row + module.outputs, used : used + rank] = scaled
                 used += rank
-            row += outputs
+            row += module.outputs
         return down, up
 
 

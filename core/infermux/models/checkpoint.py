@@ -1,18 +1,27 @@
-"""Reads a safetensors checkpoint one tensor at a time."""
+"""Reads a safetensors checkpoint, a part of a tensor at a time."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+import json
+import math
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from infermux.contract.errors import ModelError, reraised_as
+from infermux.contract.errors import ModelError, describe, reraised_as
 from infermux.contract.files import read_json
-from infermux.contract.operations import Matrix
 from infermux.contract.protocols import Floats
 
-_FLOAT_TYPES = ("F32", "F16", "BF16", "F64")
+_NUMPY_TYPES = {"F64": "float64", "F32": "float32", "F16": "float16"}
+_EIGHT_BIT_TYPES = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
+_FLOAT_TYPES = _NUMPY_TYPES | _EIGHT_BIT_TYPES | {"BF16": "bfloat16"}
+_EVERY_ROW = slice(None)
+
+
+class _Stored(NamedTuple):
+    path: Path
+    offset: int
+    data_type: str
 
 
 class Checkpoint:
@@ -20,82 +29,57 @@ class Checkpoint:
         self, main: Path, on_read: Callable[[int, int], object] | None = None, *, config: str = "config.json"
     ) -> None:
         """`on_read(done, total)` counts tensors. `config` names the file that says what they should be."""
+        self.name = str(main)
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self._main = main
         self._on_read = on_read
         self._config = config
-        self._used: set[str] = set()
         self._read: set[str] = set()
-        self._tensors: dict[str, tuple[Path, str]] = {}
+        self._stored: dict[str, _Stored] = {}
         for path in _shards(main):
-            with _opened(path) as file:
-                for name in file.keys():  # noqa: SIM118 - Not a dict.
-                    tensor = file.get_slice(name)
-                    self.shapes[name] = tuple(tensor.get_shape())
-                    self._tensors[name] = (path, tensor.get_dtype())
+            start, entries = _read_header(path)
+            for name, entry in entries.items():
+                self.shapes[name] = tuple(entry["shape"])
+                self._stored[name] = _Stored(path, start + entry["data_offsets"][0], entry["dtype"])
 
     def __contains__(self, name: str) -> bool:
-        return name in self._tensors
+        return name in self._stored
+
+    def has_eight_bits(self, name: str) -> bool:
+        return name in self and self._stored[name].data_type in _EIGHT_BIT_TYPES
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> Floats:
-        self._require(name, shape)
-        return self._stacked([name])
+        self.require(name, shape)
+        return self.read(name)
 
-    def vector(self, name: str, size: int) -> Floats:
-        return self.tensor(name, (size,))
-
-    def matrix(self, parts: Sequence[tuple[str, int]], inputs: int, *, sensitive: bool = False) -> Matrix:
-        """The tensors of these `(name, outputs)` as one matrix, so that one product does for all."""
-        for name, outputs in parts:
-            self._require(name, (outputs, inputs))
-        names = [name for name, _ in parts]
-        return Matrix(
-            name=stacked_name(names),
-            shape=(sum(outputs for _, outputs in parts), inputs),
-            load=lambda: self._stacked(names),
-            sensitive=sensitive,
-        )
-
-    def require_all_used(self, prefix: str) -> None:
-        """Refuse tensors under `prefix` that nothing asked for: such a variant would run wrongly."""
-        unused = (name for name in self.shapes if name.startswith(prefix) and name not in self._used)
-        # Old checkpoints store their rope frequencies, which the config gives too.
-        if name := next((name for name in unused if not name.endswith(".inv_freq")), None):
+    def require(self, name: str, shape: tuple[int, ...], *, scaled: bool = False) -> None:
+        """8-bit floats pass only where the caller has their scales."""
+        if name not in self._stored:
+            raise ModelError(f"{self.name} lacks the tensor {name}, which its {self._config} calls for.")
+        found, data_type = self.shapes[name], self._stored[name].data_type
+        if found != shape or data_type not in _FLOAT_TYPES or self.has_eight_bits(name) != scaled:
             raise ModelError(
-                f"{self._main} holds the tensor {name}, for which its {self._config} has no use."
-            )
-
-    def _require(self, name: str, shape: tuple[int, ...]) -> None:
-        if name not in self._tensors:
-            raise ModelError(f"{self._main} lacks the tensor {name}, which its {self._config} calls for.")
-        found, (_, data_type) = self.shapes[name], self._tensors[name]
-        if found != shape or data_type not in _FLOAT_TYPES:
-            raise ModelError(
-                f"{name} in {self._main} is {data_type} {list(found)}, but its {self._config} calls for "
+                f"{name} in {self.name} is {data_type} {list(found)}, but its {self._config} calls for "
                 f"floats {list(shape)}."
             )
-        self._used.add(name)
 
-    def _stacked(self, names: Sequence[str]) -> Floats:
-        parts = []
-        for name in names:
-            path, data_type = self._tensors[name]
-            if data_type == "BF16":
-                import ml_dtypes  # noqa: F401 - Teaches NumPy bfloat16, which takes most of a second.
-            # Opened each time: a mapping that stayed open would keep all that was read in memory.
-            with _opened(path) as file:
-                parts.append(file.get_tensor(name))
-        values: Floats = np.concatenate(parts, dtype=np.float32, casting="unsafe")
+    def read(self, name: str, rows: slice = _EVERY_ROW) -> Floats:
+        (path, offset, data_type), (count, *rest) = self._stored[name], self.shapes[name] or (1,)
+        if data_type not in _NUMPY_TYPES:
+            import ml_dtypes  # noqa: F401 - Teaches NumPy the other types, which takes most of a second.
+        start, stop, _ = rows.indices(count)
+        stored = np.empty((stop - start, *rest), _FLOAT_TYPES[data_type])
+        # Not mapped: a mapping keeps what was read in memory, and crashes if the file is overwritten.
+        with reraised_as(ModelError, f"Cannot read {path}"), path.open("rb") as file:
+            file.seek(offset + start * math.prod(rest) * stored.itemsize)
+            if file.readinto(stored.reshape(-1).view(np.uint8).data) != stored.nbytes:
+                raise OSError("it has become shorter since it was opened")
+        values: Floats = stored.astype(np.float32, copy=False)
         if not np.isfinite([values.min(), values.max()]).all():
-            raise ModelError(f"{' or '.join(names)} in {self._main} holds NaN or infinite weights.")
-        self._read.update(names)
-        if self._on_read:
-            self._on_read(len(self._read), len(self._tensors))
+            raise ModelError(f"{name} in {self.name} holds NaN or infinite weights.")
+        if self._on_read and name not in self._read:
+            self._read.add(name)
+            self._on_read(len(self._read), len(self._stored))
         return values
-
-
-def stacked_name(tensors: Iterable[str]) -> str:
-    return "+".join(tensors)
 
 
 def _shards(main: Path) -> list[Path]:
@@ -105,10 +89,18 @@ def _shards(main: Path) -> list[Path]:
         return [main.with_name(name) for name in sorted(set(read_json(main)["weight_map"].values()))]
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _read_header(path: Path) -> tuple[int, dict[str, Any]]:
+    """Where the data starts, and each tensor's entry."""
     import safetensors  # Imported late: a model that is already converted starts without it.
 
-    message = f"{path.resolve()} is missing, truncated or not safetensors; delete it and fetch it again"
-    with reraised_as(ModelError, message), safetensors.safe_open(path, framework="numpy") as file:
-        yield file
+    try:
+        # The library checks the header, but gives neither offsets nor 8-bit floats.
+        with safetensors.safe_open(path, framework="numpy") as checked, path.open("rb") as file:
+            entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            return file.tell(), {name: entries[name] for name in checked.keys()}  # noqa: SIM118 - Not a dict.
+    except (safetensors.SafetensorError, FileNotFoundError) as error:
+        raise ModelError(
+            f"{path.resolve()} is missing, truncated or not safetensors; delete it and fetch it again."
+        ) from error
+    except (OSError, MemoryError) as error:
+        raise ModelError(f"Cannot read {path}: {describe(error)}") from error

@@ -2,55 +2,69 @@
 
 import json
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from infermux.contract.backend import LoadRequest
-from infermux.contract.errors import ModelError, UnsupportedFeatureError, describe
+from infermux.contract.backend import Catalog, LoadRequest
+from infermux.contract.errors import ModelError, UnsupportedFeatureError
 from infermux.contract.files import SIDE_FILES, STAMP_FILE, ModelFiles
+from infermux.contract.model.family import LanguageModel
 from infermux.contract.operations import Architecture
-from infermux.models.architectures.blueprint import Blueprint
-from infermux.models.architectures.families import describe_model
-from infermux.models.architectures.transformer import Transformer
 from infermux.models.checkpoint import Checkpoint
+from infermux.models.describing import describe_model, graph_digest, require_operations
+from infermux.models.fp8 import Fp8Checkpoint, read_quantization
+from infermux.models.graph.lowering import lower
+from infermux.models.graph.replay import GraphArchitecture
+from infermux.models.graph.weights import Weights
+from infermux.models.source_digest import source_digest
 from infermux.models.store import key_of
 
-# Raise this whenever the same checkpoint would be described or quantised differently.
-_CONVERTER_VERSION = "3"
 # Raise this whenever an earlier release could not run a converted folder. People ship those.
 _FOLDER_VERSION = 1
+# Plugins call `require_convertible` without a request, so the loader leaves here what that would hold.
+_checked_for: ContextVar[tuple[str, Catalog] | None] = ContextVar("checked_for", default=None)
+
+
+@contextmanager
+def checking_for(backend: str, catalog: Catalog) -> Iterator[None]:
+    token = _checked_for.set((backend, catalog))
+    try:
+        yield
+    finally:
+        _checked_for.reset(token)
 
 
 def require_convertible(name: str, config: Mapping[str, Any], remedy: str) -> None:
-    """Refuse a checkpoint whose `config.json` no architecture here describes, ending with `remedy`."""
-    _blueprint(name, config, remedy)
+    """Refuse a checkpoint whose `config.json` no family describes, ending with `remedy`.
+
+    Within `Backend.check_checkpoint`, also refuse one that needs an operation which the backend lacks.
+    """
+    backend, catalog = _checked_for.get() or ("", Catalog())
+    model = describe_model(name, config, catalog, remedy)
+    if backend:
+        require_operations(name, lower(model), backend, catalog)
 
 
-def read_blueprint_of(model: ModelFiles) -> Blueprint:
-    return _blueprint(model.name, model.read_json("config.json"), "Choose another model.")
-
-
-def _blueprint(name: str, config: Mapping[str, Any], remedy: str) -> Blueprint:
-    try:
-        with np.errstate(divide="raise", invalid="raise", over="raise"):
-            return describe_model(config)
-    except (ModelError, ArithmeticError, AttributeError, KeyError, TypeError, ValueError) as error:
-        cause = (
-            str(error) if isinstance(error, ModelError) else f"config.json is malformed ({describe(error)})"
-        )
-        kind = f"model_type '{config.get('model_type')}'"
-        architecture = ", ".join([*(config.get("architectures") or ()), kind])
-        raise ModelError(f"Cannot convert {name} ({architecture}): {cause}. {remedy}") from error
+def read_graph(request: LoadRequest) -> LanguageModel:
+    """The request's model as backends build it, without its weights."""
+    return lower(_described(request), request.settings.supported_lora_ranks)
 
 
 def read_architecture(request: LoadRequest, stage: str = "load") -> Architecture:
     """The request's checkpoint. Reading its tensors reports progress as `stage`."""
-    blueprint = read_blueprint_of(request.model)
-    checkpoint = Checkpoint(request.model.path, lambda done, total: request.progress(stage, done, total))
-    return Transformer(blueprint, checkpoint, request.settings.supported_lora_ranks)
+    model, graph = request.model, read_graph(request)
+    require_operations(model.name, graph, request.backend, request.catalog)
+    stored = Checkpoint(model.path, lambda done, total: request.progress(stage, done, total))
+    fp8 = read_quantization(model.read_json("config.json"))
+    weights = Weights(graph.logits, Fp8Checkpoint(stored, fp8) if fp8 else stored, graph.stored_as)
+    return GraphArchitecture(graph.logits, weights, graph.max_positions)
+
+
+def _described(request: LoadRequest) -> LanguageModel:
+    return describe_model(request.model.name, request.model.read_json("config.json"), request.catalog)
 
 
 def convert_checkpoint(
@@ -58,7 +72,8 @@ def convert_checkpoint(
 ) -> Path:
     """The store's folder with what `write` makes of the checkpoint, and the model's side files.
 
-    `key` holds whatever else decides the result, such as the weights' type and the runtime's version.
+    `key` holds whatever else decides the result, such as the weights' type and the runtime's version. The
+    model's graph and the source of the package that `write` is in are part of the key already.
     """
     model = request.model
 
@@ -69,9 +84,11 @@ def convert_checkpoint(
                 shutil.copyfile(path, folder / name)
         (folder / STAMP_FILE).write_text(json.dumps({"version": _FOLDER_VERSION}), encoding="utf-8")
 
+    plugin = write.__module__.partition(".")[0]
     common = {
         **key_of(model),
-        "converter": _CONVERTER_VERSION,
+        "description": graph_digest(_described(request)),
+        "converter": source_digest("infermux.models", "infermux.contract.model", plugin),
         "backend": request.backend,
         "device": request.device.kind,
     }

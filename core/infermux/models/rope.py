@@ -4,11 +4,10 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import attrs
 import numpy as np
 
 from infermux.contract.errors import ModelError, reraised_as
-from infermux.contract.protocols import Floats
+from infermux.contract.model.graph import Rope
 
 _COMMON_KEYS = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
 # What each rope type reads besides those.
@@ -17,17 +16,8 @@ _OWN_KEYS = {
     "linear": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
     "longrope": ("factor", "attention_factor", "short_factor", "long_factor"),
+    "yarn": ("factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
 }
-
-
-@attrs.frozen(kw_only=True)
-class Rope:
-    """The rotary fields of an `Attention`."""
-
-    frequencies: Floats
-    size: int | None = None
-    scale: float | None = None
-    long_frequencies: Floats | None = None
 
 
 def long_context_after(config: Mapping[str, Any]) -> int | None:
@@ -38,7 +28,11 @@ def long_context_after(config: Mapping[str, Any]) -> int | None:
         return int(rope["original_max_position_embeddings"]) if rope["rope_type"] == "longrope" else None
 
 
-def read_rope(config: Mapping[str, Any], head_size: int) -> Rope:
+def read_rope(config: Mapping[str, Any], head_size: int, *, partial: bool = False) -> Rope:
+    """From `rope_parameters`, or from the older `rope_theta` and `rope_scaling`.
+
+    `partial` says that the family follows `partial_rotary_factor`, which is otherwise refused.
+    """
     rope = _parameters(config)
     kind = rope["rope_type"]
     if kind not in _OWN_KEYS:
@@ -48,6 +42,8 @@ def read_rope(config: Mapping[str, Any], head_size: int) -> Rope:
     size = int(head_size * rope.get("partial_rotary_factor", 1))
     if size % 2 or not 0 < size <= head_size:
         raise ModelError(f"head_dim and partial_rotary_factor in config.json would rotate {size} values")
+    if size < head_size and not partial:
+        raise ModelError("partial_rotary_factor in config.json is not supported for this model type")
 
     frequencies = float(rope["rope_theta"]) ** -(np.arange(0, size, 2) / size)
     scale, long_frequencies = 1.0, None
@@ -59,19 +55,46 @@ def read_rope(config: Mapping[str, Any], head_size: int) -> Rope:
         kept = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
         frequencies *= kept + (1 - kept) / rope["factor"]
     elif kind == "longrope":
-        long_frequencies = _stretched(frequencies, rope, "long_factor").astype(np.float32)
+        long_frequencies = _stretched(frequencies, rope, "long_factor")
         frequencies = _stretched(frequencies, rope, "short_factor")
         trained = rope["original_max_position_embeddings"]
         stretch = max(1, rope.get("factor", config["max_position_embeddings"] / trained))
         scale = rope.get("attention_factor", math.sqrt(1 + math.log(stretch) / math.log(trained)))
+    elif kind == "yarn":
+        factor = rope.get(
+            "factor", config["max_position_embeddings"] / rope["original_max_position_embeddings"]
+        )
+        kept = _yarn_kept(rope, size)
+        frequencies *= kept + (1 - kept) / factor
+        scale = rope.get("attention_factor", _yarn_scale(rope, factor))
     if not np.isfinite([*frequencies, scale]).all():
         raise ModelError("the rope parameters in config.json are not finite numbers")
     return Rope(
-        frequencies=frequencies.astype(np.float32),
-        size=None if size == head_size else size,
-        scale=None if scale == 1 else float(scale),
-        long_frequencies=long_frequencies,
+        frequencies=tuple(frequencies.tolist()),
+        scale=float(scale),
+        long_frequencies=None if long_frequencies is None else tuple(long_frequencies.tolist()),
     )
+
+
+def _yarn_kept(rope: Mapping[str, Any], size: int) -> np.ndarray:
+    """How far each wave keeps its frequency: 1 from `beta_fast` turns in training, 0 below `beta_slow`."""
+
+    def wave_that_turns(times: float) -> float:
+        wavelength = rope["original_max_position_embeddings"] / times
+        return size / 2 * math.log(wavelength / (2 * math.pi), rope["rope_theta"])
+
+    first, last = wave_that_turns(rope.get("beta_fast") or 32), wave_that_turns(rope.get("beta_slow") or 1)
+    if rope.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, size - 1)
+    return np.asarray(1 - np.clip((np.arange(size // 2) - first) / (last - first or 0.001), 0, 1))
+
+
+def _yarn_scale(rope: Mapping[str, Any], factor: float) -> float:
+    growth = 0.1 * math.log(max(1, factor))
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        return float((1 + growth * rope["mscale"]) / (1 + growth * rope["mscale_all_dim"]))
+    return 1 + growth
 
 
 def _parameters(config: Mapping[str, Any]) -> dict[str, Any]:

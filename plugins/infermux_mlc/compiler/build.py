@@ -43,7 +43,7 @@ def build(job: Job, stage_done: Callable[[], object]) -> Any:
 def _kernels(job: Job, target: Any) -> Kernels:
     if job.program.layout == "cpu":
         return CpuKernels(Tuning.choose(job.target.cpu_features, job.activations))
-    from infermux_mlc.compiler.gpu import GpuKernels  # TVM's GPU rules are slow to import.
+    from infermux_mlc.compiler.gpu.kernels import GpuKernels  # TVM's GPU rules are slow to import.
 
     return GpuKernels(target)
 

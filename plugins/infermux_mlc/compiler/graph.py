@@ -3,7 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import attrs
 from tvm import relax, tirx
@@ -58,6 +58,35 @@ class _Tensors:
         return self.view(tensor, _count(tensor), int(tensor.ty.shape[2]) // size, size)
 
 
+@attrs.frozen(kw_only=True, eq=False)
+class _Arguments:
+    """Of a function that gives logits."""
+
+    embedded: Value
+    #: The rows whose logits are wanted, where the caller chooses them.
+    chosen: Value | None
+    cache: Value
+    parameters: Value
+    #: The names of the sizes that vary.
+    bounded: list[str]
+
+    @classmethod
+    def of(cls, leading: Sequence[int | str], width: int, rows: Rows, parameter_types: Any) -> Self:
+        shape = [_size(extent) if isinstance(extent, str) else extent for extent in leading]
+        chooses = rows == "chosen"
+        return cls(
+            embedded=relax.Var("embedded", relax.TensorType([*shape, width], "float32")),
+            chosen=relax.Var("positions", relax.TensorType([_size("rows")], "int32")) if chooses else None,
+            cache=relax.Var("cache", relax.AnyType()),
+            parameters=relax.Var("weights", parameter_types),
+            bounded=[extent for extent in leading if isinstance(extent, str)] + ["rows"] * chooses,
+        )
+
+    @property
+    def in_order(self) -> list[Value]:
+        return [x for x in (self.embedded, self.chosen, self.cache, self.parameters) if x is not None]
+
+
 class _Graph:
     def __init__(self, program: Program, kernels: Kernels) -> None:
         self.builder = relax.BlockBuilder()
@@ -78,43 +107,46 @@ class _Graph:
 
     def add_forward(self, name: str, leading: tuple[int | str, int | str], rows: Rows) -> None:
         nodes = _for_all_rows(self._program.nodes) if rows == "all" else self._program.nodes
-        last_readers = {source: number for number, node in enumerate(nodes) for source in node.inputs}
-        tensors, size = _Tensors(self.builder), self._program.heads.size
-        shape = [_size(extent) if isinstance(extent, str) else extent for extent in leading]
-        bounded = [extent for extent in leading if isinstance(extent, str)]
-        x = relax.Var("embedded", relax.TensorType([*shape, nodes[0].width], "float32"))
-        cache, parameters = relax.Var("cache", relax.AnyType()), relax.Var("weights", self._parameter_types)
-        chosen = []
-        if rows == "chosen":
-            chosen = [relax.Var("positions", relax.TensorType([_size("rows")], "int32"))]
-            bounded.append("rows")
+        given = _Arguments.of(leading, nodes[0].width, rows, self._parameter_types)
         # Room for every token's logits would be too much to set aside.
-        plans_result = rows != "all" or "tokens" not in bounded
-        with self._function(name, [x, *chosen, cache, parameters], bounded, plans_result=plans_result):
+        plans_result = rows != "all" or "tokens" not in given.bounded
+        with self._function(name, given.in_order, given.bounded, plans_result=plans_result):
+            tensors, shape = _Tensors(self.builder), list(given.embedded.ty.shape)
             is_column = leading[0] != 1
-            values = [tensors.view(x, 1, shape[0], nodes[0].width) if is_column else x]
-            token_count = _count(values[0])
-            position_type = relax.TensorType([token_count], "int32")
-            positions = self._call(_of_cache("get_query_positions"), cache, result=position_type)
-            for number, node in enumerate(nodes[1:], 1):
-                inputs = [values[source] for source in node.inputs]
-                count = _count(inputs[0]) if inputs else token_count
-                if node.operation == "wanted_rows":
-                    count, inputs = chosen[0].ty.shape[0] if chosen else 1, inputs + chosen
-                out = tensors.take(1, count, node.width)
-                arguments = [*(inputs or [positions]), *self._weights(node, parameters), out]
-                if node.operation in ("rotate", "attention"):
-                    arguments[0], arguments[-1] = (tensors.by_head(t, size) for t in (inputs[0], out))
-                if node.operation == "attention":
-                    self._attention(node, cache, *arguments)
-                else:
-                    self._call(self._kernel(node, count, last_row=rows == "last"), *arguments)
-                values.append(out)
-                for source in dict.fromkeys(node.inputs):
-                    if source and last_readers[source] == number:  # The first is the caller's.
-                        tensors.give_back(values[source])
-            logits = tensors.view(values[-1], *shape, nodes[-1].width) if is_column else values[-1]
-            self.builder.emit_func_output(relax.Tuple([logits, cache]))
+            x = tensors.view(given.embedded, 1, shape[0], shape[2]) if is_column else given.embedded
+            position_type = relax.TensorType([_count(x)], "int32")
+            positions = self._call(_of_cache("get_query_positions"), given.cache, result=position_type)
+            values = [x]
+            for node, finished in zip(nodes[1:], _last_reads(nodes)[1:], strict=True):
+                values.append(self._emit(node, [values[n] for n in node.inputs], positions, given, tensors))
+                for number in finished:
+                    tensors.give_back(values[number])
+            logits = tensors.view(values[-1], *shape[:2], nodes[-1].width) if is_column else values[-1]
+            self.builder.emit_func_output(relax.Tuple([logits, given.cache]))
+
+    def _emit(
+        self, node: Node, inputs: list[Value], positions: Value, given: _Arguments, tensors: _Tensors
+    ) -> Value:
+        count = _count(inputs[0]) if inputs else positions.ty.shape[0]
+        if node.operation == "wanted_rows":
+            count, inputs = (
+                (given.chosen.ty.shape[0], [*inputs, given.chosen])
+                if given.chosen is not None
+                else (1, inputs)
+            )
+        elif node.operation in ("angles", "scale_by_position"):
+            inputs = [*inputs, positions]
+        out = tensors.take(1, count, node.width)
+        arguments = [*inputs, *self._weights(node, given.parameters), out]
+        if node.operation in ("rotate", "attention"):
+            arguments[0], arguments[-1] = (
+                tensors.by_head(x, self._program.heads.size) for x in (inputs[0], out)
+            )
+        if node.operation == "attention":
+            self._attention(node, given.cache, *arguments)
+        else:
+            self._call(self._kernel(node, count, last_row=given.chosen is None), *arguments)
+        return out
 
     def _function(self, name: str, inputs: list[Value], bounded: Sequence[str], *, plans_result: bool) -> Any:
         attributes = {
@@ -127,8 +159,7 @@ class _Graph:
         return self.builder.function(name, inputs, attributes, pure=False)
 
     def _attention(self, node: Node, cache: Value, qkv: Value, out: Value) -> None:
-        scale_or_window = float(node.window or 0) if self._kernels.slides else 1.0
-        settings = map(relax.prim_value, (node.layer, scale_or_window))
+        settings = map(relax.prim_value, (node.layer, self._kernels.attention_argument(node)))
         attend = _of_cache("attention_with_fused_qkv")
         self._call(attend, cache, *settings, qkv, out, result=relax.TupleType([]))
 
@@ -153,6 +184,14 @@ class _Graph:
 
     def _call(self, function: Value, *arguments: Value, result: Any = None) -> Value:
         return self.builder.emit(relax.Call(function, arguments, ty_args=[] if result is None else [result]))
+
+
+def _last_reads(nodes: Sequence[Node]) -> list[list[int]]:
+    """For each node, the results that no later one reads. The first is the caller's, and is left out."""
+    last_readers = {source: number for number, node in enumerate(nodes) for source in node.inputs if source}
+    return [
+        [x for x in dict.fromkeys(node.inputs) if last_readers.get(x) == n] for n, node in enumerate(nodes)
+    ]
 
 
 def _for_all_rows(nodes: Sequence[Node]) -> list[Node]:

@@ -1,4 +1,4 @@
-"""`python -m infermux_mlc.compiler.onnx_graph GRAPH.onnx LIBRARY`: TVM's ONNX importer, scheduled for this CPU."""
+"""TVM's ONNX importer, scheduled for this CPU. Run it as a module, with GRAPH.onnx and LIBRARY."""
 
 import sys
 from pathlib import Path

@@ -8,12 +8,12 @@ import attrs
 from infermux.plugin import Architecture, LoadRequest, convert_checkpoint
 from infermux_mlc.convert.operations import record
 from infermux_mlc.format.folder import CONFIG_FILE, FORMAT_VERSION, OUR_KEY
-from infermux_mlc.format.program import Format, Layout
+from infermux_mlc.format.program import Layout
 from infermux_mlc.format.shards import ShardWriter
 
 
 def convert(request: LoadRequest) -> Path:
-    weights: Format = "int8" if request.settings.weights == "auto" else request.settings.weights
+    weights = request.weights
     layout: Layout = "cpu" if request.device.kind == "cpu" else "gpu"
 
     def write(architecture: Architecture, folder: Path) -> None:
@@ -28,4 +28,4 @@ def convert(request: LoadRequest) -> Path:
         }
         (folder / CONFIG_FILE).write_text(json.dumps(config), encoding="utf-8")
 
-    return convert_checkpoint(request, {"weights": weights, "format": str(FORMAT_VERSION)}, write)
+    return convert_checkpoint(request, {"weights": weights}, write)

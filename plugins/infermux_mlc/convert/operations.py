@@ -12,6 +12,8 @@ from infermux.plugin import (
     Architecture,
     Attention,
     Floats,
+    Function,
+    LayerNorm,
     Linear,
     Matrix,
     Norm,
@@ -101,6 +103,42 @@ class _Recorder:
 
     def wanted_rows(self, x: int) -> int:
         return self._add(Node(operation="wanted_rows", width=self.nodes[x].width, inputs=(x,)))
+
+    def apply(self, x: int, function: Function) -> int:
+        return self._add(Node(operation="apply", width=self.nodes[x].width, inputs=(x,), function=function))
+
+    def multiply(self, a: int, b: int) -> int:
+        return self._add(Node(operation="multiply", width=self.nodes[a].width, inputs=(a, b)))
+
+    def scale(self, x: int, factor: float) -> int:
+        return self._add(Node(operation="scale", width=self.nodes[x].width, inputs=(x,), scale=factor))
+
+    def scale_by_position(self, x: int, growth: float, period: int) -> int:
+        width = self.nodes[x].width
+        return self._add(
+            Node(operation="scale_by_position", width=width, inputs=(x,), scale=growth, period=period)
+        )
+
+    def columns(self, x: int, start: int, stop: int) -> int:
+        widths = (self.nodes[x].width,)
+        return self._add(
+            Node(operation="columns", width=stop - start, inputs=(x,), start=start, input_widths=widths)
+        )
+
+    def concatenate(self, parts: Sequence[int]) -> int:
+        widths = tuple(self.nodes[part].width for part in parts)
+        return self._add(
+            Node(operation="concatenate", width=sum(widths), inputs=tuple(parts), input_widths=widths)
+        )
+
+    def grouped_norm(self, x: int, norm: Norm, width: int) -> int:
+        return self.norm(x, norm)  # Its kernel takes as many values at a time as it has weights.
+
+    def layer_norm(self, x: int, norm: LayerNorm) -> int:
+        node = Node(
+            operation="layer_norm", width=self.nodes[x].width, inputs=(x,), epsilons=(float(norm.epsilon),)
+        )
+        return self._add(node, np.concatenate([norm.weight, norm.bias]))
 
     def _matrix(self, matrix: Matrix, *, sensitive: bool) -> Packing:
         if matrix.name not in self._packings:

@@ -17,7 +17,13 @@ from pathlib import Path
 import attrs
 import tvm
 
-from infermux.plugin import BackendUnavailableError, LoadRequest, ModelError, UnsupportedFeatureError
+from infermux.plugin import (
+    BackendUnavailableError,
+    LoadRequest,
+    ModelError,
+    UnsupportedFeatureError,
+    source_digest,
+)
 from infermux_mlc.devices import install
 from infermux_mlc.devices.discovery import kind_of, target_of
 from infermux_mlc.format.folder import CONFIG_FILE, Folder
@@ -25,8 +31,6 @@ from infermux_mlc.format.job import STAGE_DONE, STAGES, Job, Target
 from infermux_mlc.format.program import Heads, Program
 
 LIBRARY_FILE = "model" + {"darwin": ".dylib", "win32": ".dll"}.get(sys.platform, ".so")
-# Raise this whenever `compiler` would build another library.
-_COMPILER_VERSION = "4"
 # What mlc-llm logs between its longer stages, and at the end.
 _MLC_LLM_STAGES = (
     "Exporting the model",
@@ -72,7 +76,11 @@ def _with_our_compiler(request: LoadRequest, folder: Folder, program: Program, t
         job.write_text(json.dumps(description), encoding="utf-8")
         run_compiler(request, ["infermux_mlc.compiler", job, output], output, [STAGE_DONE], STAGES)
 
-    key = {"compiler": _COMPILER_VERSION, "program": program.digest, "activations": activations}
+    key = {
+        "compiler": source_digest("infermux_mlc.compiler", "infermux_mlc.format"),
+        "program": program.digest,
+        "activations": activations,
+    }
     return _cached(request, folder, target, key, build)
 
 

@@ -20,6 +20,13 @@ Operation = Literal[
     "gelu_tanh",
     "add",
     "wanted_rows",
+    "apply",
+    "multiply",
+    "scale",
+    "scale_by_position",
+    "columns",
+    "concatenate",
+    "layer_norm",
 ]
 
 #: Outputs in one block of a CPU matrix.
@@ -106,11 +113,19 @@ class Node:
     from_adapter: bool = False
     #: One for a norm. For a rotation, those of the queries' and the keys' norms, if it has them.
     epsilons: tuple[float, ...] = ()
-    #: Multiplies the queries of `rotate`, or the cosines and sines of `angles`.
+    #: Multiplies the queries of `rotate`, the cosines and sines of `angles`, or the input of `scale`.
+    #: In `scale_by_position` it is the growth.
     scale: float = 1.0
     rotary_size: int = 0
     layer: int = 0
     window: int | None = None
+    # The rest are left out of `repr`: see `Program.digest`.
+    function: str | None = attrs.field(default=None, repr=False)
+    period: int = attrs.field(default=0, repr=False)
+    #: The first of `columns`.
+    start: int = attrs.field(default=0, repr=False)
+    #: Where they differ from `width`.
+    input_widths: tuple[int, ...] = attrs.field(default=(), repr=False)
 
     def parameters(self, layout: Layout) -> list[Parameter]:
         if self.packing:
@@ -155,4 +170,9 @@ class Program:
 
     @property
     def digest(self) -> str:
-        return hashlib.sha256(repr(self).encode()).hexdigest()
+        """Libraries that people ship record it, so a field added since counts only where it is set."""
+        added = [
+            attrs.asdict(node, filter=lambda field, value: not field.repr and value != field.default)
+            for node in self.nodes
+        ]
+        return hashlib.sha256((repr(self) + (repr(added) if any(added) else "")).encode()).hexdigest()

@@ -8,12 +8,10 @@ from infermux_onnxruntime.devices.discovery import provider_for
 from infermux_onnxruntime.runtime import ort
 
 MODEL_FILE = "model.onnx"
-# Raise this whenever `operations` would build another graph.
-_GRAPH_VERSION = "7"
 
 
 def convert(request: LoadRequest) -> Path:
-    weights = "int8" if request.settings.weights == "auto" else request.settings.weights
+    weights = request.weights
     available = provider_for(request).activations(weights)
     require_activations(request, weights, available)
     activations = request.settings.activation_data_type.replace("default", available[0])
@@ -29,10 +27,5 @@ def convert(request: LoadRequest) -> Path:
         write_model(spread or architecture, folder / MODEL_FILE, recipe)
         save_interface(folder / MODEL_FILE, request.model)
 
-    key = {
-        "weights": weights,
-        "activations": activations,
-        "graph": _GRAPH_VERSION,
-        "runtime": ort.__version__,
-    }
+    key = {"weights": weights, "activations": activations, "runtime": ort.__version__}
     return convert_checkpoint(request, key, write)

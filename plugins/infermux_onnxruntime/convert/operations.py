@@ -1,11 +1,24 @@
 """The core's operations as ONNX nodes. Values are `[batch, tokens, width]`."""
 
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from infermux.plugin import Activation, Architecture, Attention, Floats, Linear, Matrix, Norm, require_handled
+from infermux.plugin import (
+    Activation,
+    Architecture,
+    Attention,
+    Floats,
+    Function,
+    LayerNorm,
+    Linear,
+    Matrix,
+    Norm,
+    require_handled,
+)
 from infermux_onnxruntime.convert.attention import AttentionWriter
 from infermux_onnxruntime.convert.matrices import FloatMatrix, QuantizedMatrix, Recipe
 from infermux_onnxruntime.convert.writer import MICROSOFT, GraphWriter
@@ -16,7 +29,14 @@ _ATTENTION_FIELDS = (
     *("rope_frequencies", "long_rope_frequencies", "rotary_size", "rope_scale"),
 )
 # Operators and their attributes.
-_ACTIVATIONS = {"silu": ("QuickGelu", {"alpha": 1.0}), "gelu_tanh": ("FastGelu", {})}
+_FUNCTIONS: dict[Function, tuple[str, dict[str, Any]]] = {
+    "silu": ("QuickGelu", {"domain": MICROSOFT, "alpha": 1.0}),
+    "gelu": ("Gelu", {"domain": MICROSOFT}),
+    "gelu_tanh": ("FastGelu", {"domain": MICROSOFT}),
+    "relu": ("Relu", {}),
+    "sigmoid": ("Sigmoid", {}),
+    "tanh": ("Tanh", {}),
+}
 
 
 def write_model(architecture: Architecture, path: Path, recipe: Recipe) -> None:
@@ -35,6 +55,7 @@ class OnnxOperations:
         self._graph = graph
         self._recipe = recipe
         self._attention = AttentionWriter(graph, recipe, architecture.max_positions, self.norm)
+        self._max_positions = architecture.max_positions
         self._vocab_size = architecture.vocab_size
         self._matrices: dict[str, FloatMatrix | QuantizedMatrix] = {}
 
@@ -66,15 +87,49 @@ class OnnxOperations:
 
     def activation(self, x: ir.Value, activation: Activation) -> ir.Value:
         require_handled(activation, ("function", "size"), "onnxruntime")
-        graph, (operator, attributes) = self._graph, _ACTIVATIONS[activation.function]
-        gate, up = graph.ops("Split", x, outputs=2, axis=-1, num_outputs=2)
-        return graph.op("Mul", graph.op(operator, gate, domain=MICROSOFT, **attributes), up)
+        gate, up = self._graph.ops("Split", x, outputs=2, axis=-1, num_outputs=2)
+        return self.multiply(self.apply(gate, activation.function), up)
 
     def add(self, a: ir.Value, b: ir.Value) -> ir.Value:
         return self._graph.op("Add", a, b)
 
     def wanted_rows(self, x: ir.Value) -> ir.Value:
         return self._graph.op("Gather", x, self._graph.input("logit_rows", ["rows"], np.int64), axis=1)
+
+    def apply(self, x: ir.Value, function: Function) -> ir.Value:
+        operator, attributes = _FUNCTIONS[function]
+        return self._graph.op(operator, x, **attributes)
+
+    def multiply(self, a: ir.Value, b: ir.Value) -> ir.Value:
+        return self._graph.op("Mul", a, b)
+
+    def scale(self, x: ir.Value, factor: float) -> ir.Value:
+        return self.multiply(x, self._floats(np.array(factor, np.float32)))
+
+    def scale_by_position(self, x: ir.Value, growth: float, period: int) -> ir.Value:
+        graph = self._graph
+        factors = 1 + growth * np.log1p(np.arange(self._max_positions // period + 1, dtype=np.float32))
+        periods = graph.op(
+            "Div", graph.input("position_ids", ["batch", "tokens"], np.int64), graph.integers(period)
+        )
+        return self.multiply(
+            x, graph.op("Gather", self._floats(factors[:, None].astype(np.float32)), periods)
+        )
+
+    def columns(self, x: ir.Value, start: int, stop: int) -> ir.Value:
+        return self._graph.op("Slice", x, *map(self._graph.integers, ([start], [stop], [2])))
+
+    def concatenate(self, parts: Sequence[ir.Value]) -> ir.Value:
+        return self._graph.op("Concat", *parts, axis=2)
+
+    def grouped_norm(self, x: ir.Value, norm: Norm, width: int) -> ir.Value:
+        graph = self._graph
+        groups = graph.op("Reshape", x, graph.integers([0, -1, len(norm.weight)]))
+        return graph.op("Reshape", self.norm(groups, norm), graph.integers([0, -1, width]))
+
+    def layer_norm(self, x: ir.Value, norm: LayerNorm) -> ir.Value:
+        weight, bias = self._floats(norm.weight), self._floats(norm.bias)
+        return self._graph.op("LayerNormalization", x, weight, bias, axis=-1, epsilon=float(norm.epsilon))
 
     def _adapt(self, x: ir.Value, matrix: Matrix) -> ir.Value:
         """An adapter's matrices are inputs, so that all sessions share the base weights."""

@@ -25,14 +25,14 @@ class AttentionLayers:
 
     def __init__(self, ids: ov.Node) -> None:
         self._mask = parameter("attention_mask", [-1, -1], np.int64)
-        self._positions = parameter("position_ids", [-1, -1], np.int64)
+        self.positions = parameter("position_ids", [-1, -1], np.int64)
         self._beams = parameter("beam_idx", [-1], np.int32)
         self._long: ov.Node | None = None
         self._ids = ids
         self._batch = ops.gather(ops.shape_of(ids), [0], 0)
         self._waves: dict[object, tuple[ov.Node, ov.Node]] = {}
         self._biases: dict[int | None, ov.Node] = {}
-        self.parameters = [self._mask, self._positions, self._beams]
+        self.parameters = [self._mask, self.positions, self._beams]
         self.sinks: list[ov.Node] = []
         #: Each layer's, or 0 where it has none.
         self.windows: list[int] = []
@@ -74,7 +74,7 @@ class AttentionLayers:
         return turned if turning is x else ops.concat([turned, _part(x, size, _END)], -1)
 
     def _cos_and_sin(self, attention: Attention) -> tuple[ov.Node, ov.Node]:
-        positions = ops.convert(ops.unsqueeze(self._positions, 2), ov.Type.f32)
+        positions = ops.convert(ops.unsqueeze(self.positions, 2), ov.Type.f32)
         frequencies = _for_both_halves(attention.rope_frequencies)
         if attention.long_rope_frequencies is not None:
             if self._long is None:
@@ -114,7 +114,7 @@ class AttentionLayers:
             seen = ops.logical_and(ops.less_equal(keys, ops.unsqueeze(queries, 1)), present)
             if window:  # Counted in the mask, since an NPU's cache has gaps.
                 lengths = ops.unsqueeze(ops.cum_sum(self._mask, np.int64(1)), [1, 2])
-                distances = ops.subtract(ops.unsqueeze(self._positions, [1, 3]), lengths)
+                distances = ops.subtract(ops.unsqueeze(self.positions, [1, 3]), lengths)
                 seen = ops.logical_and(seen, ops.less(distances, np.int64(window - 1)))
             self._biases[window] = ops.select(seen, np.float32(0), np.float32(np.finfo(np.float16).min))
         return self._biases[window]

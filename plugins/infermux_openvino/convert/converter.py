@@ -9,13 +9,11 @@ from infermux_openvino.devices.precision import require_precision
 from infermux_openvino.runtime import ov
 
 MODEL_FILE = "openvino_model.xml"
-# Raise this whenever `operations` would build another graph.
-_GRAPH_VERSION = "5"
 
 
 def convert(request: LoadRequest) -> Path:
     for_npu = request.device.kind == "npu"
-    weights = request.settings.weights.replace("auto", "int4" if for_npu else "int8")
+    weights = request.weights
     require_precision(request, weights)
 
     def write(architecture: Architecture, folder: Path) -> None:
@@ -27,6 +25,4 @@ def convert(request: LoadRequest) -> Path:
                 f"Cannot write to {folder.parent}. Free some space, or set cache_dir."
             ) from error
 
-    return convert_checkpoint(
-        request, {"weights": weights, "graph": _GRAPH_VERSION, "runtime": ov.__version__}, write
-    )
+    return convert_checkpoint(request, {"weights": weights, "runtime": ov.__version__}, write)

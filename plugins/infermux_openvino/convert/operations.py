@@ -3,9 +3,21 @@
 The graph is stateful, with optimum-intel's input names, so that one file serves every device and both caches.
 """
 
+from collections.abc import Callable, Sequence
+
 import numpy as np
 
-from infermux.plugin import Activation, Architecture, Attention, Linear, Matrix, Norm, require_handled
+from infermux.plugin import (
+    Activation,
+    Architecture,
+    Attention,
+    Function,
+    LayerNorm,
+    Linear,
+    Matrix,
+    Norm,
+    require_handled,
+)
 from infermux_openvino.convert.attention import AttentionLayers, normalize
 from infermux_openvino.convert.matrices import MatrixStore
 from infermux_openvino.convert.spreading import IS_SPREAD, spread
@@ -15,7 +27,14 @@ from infermux_openvino.decode.paged import note_windows
 from infermux_openvino.decode.rows import flatten, pick_rows
 from infermux_openvino.runtime import ops, ov
 
-_ACTIVATIONS = {"silu": ops.swish, "gelu_tanh": lambda x: ops.gelu(x, "tanh")}
+_FUNCTIONS: dict[Function, Callable[[ov.Output], ov.Node]] = {
+    "silu": ops.swish,
+    "gelu": lambda x: ops.gelu(x, "erf"),
+    "gelu_tanh": lambda x: ops.gelu(x, "tanh"),
+    "relu": ops.relu,
+    "sigmoid": ops.sigmoid,
+    "tanh": ops.tanh,
+}
 
 
 def build_model(architecture: Architecture, store: MatrixStore) -> ov.Model:
@@ -75,7 +94,7 @@ class OpenVINOOperations:
     def activation(self, x: ov.Output, activation: Activation) -> ov.Output:
         require_handled(activation, ("function", "size"), "openvino")
         gate, up = self._separate_products(x) or ops.variadic_split(x, -1, [activation.size] * 2).outputs()
-        return ops.multiply(_ACTIVATIONS[activation.function](gate), up).output(0)
+        return self.multiply(self.apply(gate, activation.function), up)
 
     def add(self, a: ov.Output, b: ov.Output) -> ov.Output:
         return ops.add(a, b).output(0)
@@ -83,6 +102,36 @@ class OpenVINOOperations:
     def wanted_rows(self, x: ov.Output) -> ov.Output:
         self._rows_are_picked = True
         return pick_rows(x, self._rows)
+
+    def apply(self, x: ov.Output, function: Function) -> ov.Output:
+        return _FUNCTIONS[function](x).output(0)
+
+    def multiply(self, a: ov.Output, b: ov.Output) -> ov.Output:
+        return ops.multiply(a, b).output(0)
+
+    def scale(self, x: ov.Output, factor: float) -> ov.Output:
+        return ops.multiply(x, np.full((1, 1, 1), factor, np.float32)).output(0)
+
+    def scale_by_position(self, x: ov.Output, growth: float, period: int) -> ov.Output:
+        # Divided as integers, since a GPU may hold floats in 16 bits.
+        periods = ops.convert(ops.divide(self.layers.positions, np.int64(period)), ov.Type.f32)
+        grown = ops.multiply(ops.log(ops.add(periods, np.float32(1))), np.float32(growth))
+        return self.multiply(x, ops.unsqueeze(ops.add(grown, np.float32(1)), 2))
+
+    def columns(self, x: ov.Output, start: int, stop: int) -> ov.Output:
+        return ops.slice(x, [start], [stop], [1], [2]).output(0)
+
+    def concatenate(self, parts: Sequence[ov.Output]) -> ov.Output:
+        return ops.concat(list(parts), 2).output(0)
+
+    def grouped_norm(self, x: ov.Output, norm: Norm, width: int) -> ov.Output:
+        size = len(norm.weight)
+        groups = ops.reshape(x, [0, 0, width // size, size], special_zero=True).output(0)
+        return ops.reshape(normalize(groups, norm), [0, 0, width], special_zero=True).output(0)
+
+    def layer_norm(self, x: ov.Output, norm: LayerNorm) -> ov.Output:
+        normal = ops.mvn(x, [2], True, norm.epsilon, "inside_sqrt")
+        return ops.add(ops.multiply(normal, norm.weight[None, None]), norm.bias[None, None]).output(0)
 
     def _separate_products(self, x: ov.Output) -> list[ov.Output]:
         """The halves of a plain product. Splitting it would copy it, which slows a prompt down."""

@@ -12,7 +12,9 @@ from infermux.contract.graph import Graph
 from infermux.contract.protocols import Floats
 from infermux.contract.vision import Picture, Vision
 from infermux.models.checkpoint import Checkpoint
+from infermux.models.describing import families_of
 from infermux.models.layout import CHECKPOINT
+from infermux.models.source_digest import source_digest
 from infermux.models.store import key_of
 from infermux.models.vision.config import EncoderConfig
 from infermux.models.vision.tiling import Tiling
@@ -20,15 +22,12 @@ from infermux.models.vision.tiling import Tiling
 #: Where `infermux convert --output` puts the encoder, beside the text model.
 SHIPPED_FOLDER = "vision"
 _FILE = "encoder.onnx"
-_MODEL_TYPES = ("idefics3", "smolvlm")
 _FENCE = "<fake_token_around_image>"
-# Raise this whenever the same checkpoint would give another graph.
-_CONVERTER_VERSION = "1"
 
 
 def open_vision(request: LoadRequest) -> Vision | None:
     """The model's vision on the request's backend and device, or `None` if it does not see."""
-    if _is_smolvlm_checkpoint(request.model) or (_shipped(request.model) / _FILE).is_file():
+    if _is_smolvlm_checkpoint(request) or (_shipped(request.model) / _FILE).is_file():
         return _SmolVLMVision(request)
     return None
 
@@ -36,7 +35,7 @@ def open_vision(request: LoadRequest) -> Vision | None:
 def convert_vision(request: LoadRequest) -> Path | None:
     """The store's folder with a checkpoint's vision encoder, if it has one. Every backend shares it."""
     model = request.model
-    if not _is_smolvlm_checkpoint(model):
+    if not _is_smolvlm_checkpoint(request):
         return None
 
     def build(folder: Path) -> None:
@@ -48,7 +47,7 @@ def convert_vision(request: LoadRequest) -> Path | None:
     key = {
         **key_of(model),
         "part": "vision",
-        "converter": _CONVERTER_VERSION,
+        "converter": source_digest("infermux.models"),
     }
     return request.store.get_or_build(key, build)
 
@@ -100,9 +99,10 @@ class _SmolVLMVision:
         return self._graph
 
 
-def _is_smolvlm_checkpoint(model: ModelFiles) -> bool:
-    config = model.read_json("config.json") if model.format == CHECKPOINT else {}
-    return config.get("model_type") in _MODEL_TYPES and "vision_config" in config
+def _is_smolvlm_checkpoint(request: LoadRequest) -> bool:
+    config = request.model.read_json("config.json") if request.model.format == CHECKPOINT else {}
+    family = families_of(request.catalog).get(config.get("model_type", ""))
+    return family is not None and family.vision == "smolvlm" and "vision_config" in config
 
 
 def _shipped(model: ModelFiles) -> Path:

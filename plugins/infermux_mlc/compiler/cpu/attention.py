@@ -4,14 +4,15 @@ A call covers part of a sequence, such as a shared prefix. It also gives the log
 denominator, by which `merge` weighs the parts.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import attrs
 from tvm import tirx
 
-from infermux_mlc.compiler.cpu import ir
+from infermux_mlc.compiler.cpu import ir, signatures
 from infermux_mlc.compiler.cpu.ir import Array, Expr, Register
-from infermux_mlc.compiler.cpu.pages import keys_at, pages_argument, put
+from infermux_mlc.compiler.cpu.pages import keys_at, put
 from infermux_mlc.compiler.cpu.softmax import Call, HeadGroup, Results, Span
 from infermux_mlc.compiler.cpu.tuning import Tuning
 from infermux_mlc.format.program import PAGE, Heads
@@ -24,18 +25,18 @@ _SLICE_TOKENS, _MOST_SLICES = 256, 8
 def decode(heads: Heads, tuning: Tuning) -> None:
     """One row a sequence. How a row is sliced does not depend on the others, so neither does its result."""
     rows = ir.size("rows")
-    queries, pages = ir.tensor([rows, heads.queries, heads.size]), pages_argument(heads)
-    cached, results, window = _cached_spans(), _results(heads, rows), _window(flags=1)
-    call = Call(heads=heads, tuning=tuning, rows=rows, queries=queries, pages=pages)
+    given = signatures.declare(signatures.DECODE, heads, rows)
+    cached, results = _cached_spans(given), Results(given["out"], given["log_sums"])
+    call = Call(heads=heads, tuning=tuning, rows=rows, queries=given["queries"], pages=given["pages"])
     most = Register(ir.index(1))
     with ir.loop(rows) as row:
-        most.set(tirx.max(most.get(), _slices(cached(row, row, window))))
+        most.set(tirx.max(most.get(), _slices(cached(row, row))))
     slices, groups = most.get(), heads.queries // call.together
     partial = Results(*(ir.workspace(rows * slices * heads.queries * size) for size in (heads.size, 1)))
     with ir.parallel(rows * groups * slices) as task:
         number, group = ir.let(task % slices), ir.let(task // slices)
         row, head = ir.let(group % rows), ir.let(group // rows * call.together)
-        span = _slice(cached(row, row, window), number)
+        span = _slice(cached(row, row), number)
         HeadGroup(call, span, row, head).attend(partial, row * slices + number)
     with ir.loop(rows) as row:
         for part, source, size in zip(results, partial, (heads.size, 1), strict=True):
@@ -49,20 +50,18 @@ def decode(heads: Heads, tuning: Tuning) -> None:
 def prefill_cached(heads: Heads, tuning: Tuning) -> None:
     """New rows over the tokens before them."""
     rows = ir.size("rows")
-    queries, starts, pages = ir.tensor([rows, heads.queries, heads.size]), _table(), pages_argument(heads)
-    cached, results, window = _cached_spans(), _results(heads, rows), _window(flags=2)
-    call = Call(heads=heads, tuning=tuning, rows=rows, queries=queries, pages=pages)
-    _attend_by_row(call, results, lambda row: cached(_sequence_of(row, starts), row, window))
+    given = signatures.declare(signatures.PREFILL_CACHED, heads, rows)
+    cached, results = _cached_spans(given), Results(given["out"], given["log_sums"])
+    call = Call(heads=heads, tuning=tuning, rows=rows, queries=given["queries"], pages=given["pages"])
+    _attend_by_row(call, results, lambda row: cached(_sequence_of(row, given["row_starts"]), row))
 
 
 @ir.kernel
 def prefill_new(heads: Heads, tuning: Tuning) -> None:
     """New rows over each other, causally. They are not in the cache yet, so they get pages of their own."""
     rows, sequences = ir.size("rows"), ir.size("sequences")
-    queries, starts = ir.tensor([rows, heads.queries, heads.size]), _table()
-    keys, values = (ir.tensor([rows, heads.keys, heads.size]) for _ in range(2))
-    _table(), _table(), _table(sequences)
-    results, window = _results(heads, rows), _window(flags=2)
+    given = signatures.declare(signatures.PREFILL_NEW, heads, rows, sequences)
+    starts, window = given["row_starts"], given["window"]
     pages = ir.workspace(keys_at(heads, rows // PAGE + sequences, 0))
 
     def span(row: Expr) -> Span:
@@ -73,11 +72,11 @@ def prefill_new(heads: Heads, tuning: Tuning) -> None:
 
     def fill(row: Expr) -> None:
         new = span(row)
-        put(heads, pages, new.page(0) * PAGE + new.end - 1, keys, values, row)
+        put(heads, pages, new.page(0) * PAGE + new.end - 1, given["keys"], given["values"], row)
 
     ir.each_row(rows, fill)
-    call = Call(heads=heads, tuning=tuning, rows=rows, queries=queries, pages=pages)
-    _attend_by_row(call, results, span)
+    call = Call(heads=heads, tuning=tuning, rows=rows, queries=given["queries"], pages=pages)
+    _attend_by_row(call, Results(given["out"], given["log_sums"]), span)
 
 
 @ir.kernel
@@ -122,18 +121,8 @@ def _slice(span: Span, number: Expr) -> Span:
     return attrs.evolve(span, start=tirx.max(start, span.start), end=tirx.min(end, span.end))
 
 
-def _table(length: Expr | None = None) -> Array:
-    return ir.tensor([ir.size("length") if length is None else length], "int32", is_view=True)
-
-
 def _results(heads: Heads, rows: Expr) -> Results:
     return Results(ir.tensor([rows, heads.queries, heads.size]), ir.tensor([rows, heads.queries]))
-
-
-def _window(flags: int) -> Expr:
-    """Takes the last arguments. The window comes as the scale (see `Kernels.slides`), and zero is none."""
-    *_, scale = (ir.scalar(dtype) for dtype in ["int64"] * flags + ["float32"] * 3)
-    return ir.index(scale)
 
 
 def _oldest(place: Expr, window: Expr) -> Expr:
@@ -141,11 +130,12 @@ def _oldest(place: Expr, window: Expr) -> Expr:
     return tirx.Select(window > 0, tirx.max(place + 1 - window, ir.index(0)), ir.index(0))
 
 
-def _cached_spans() -> Callable[[Expr, Expr, Expr], Span]:
-    """Takes the page table and the positions as the next arguments."""
-    starts, numbers, last_lengths, part_positions, row_positions = (_table() for _ in range(5))
+def _cached_spans(given: Mapping[str, Any]) -> Callable[[Expr, Expr], Span]:
+    """What a row of a sequence sees of the cache."""
+    starts, numbers, last_lengths = given["page_starts"], given["page_numbers"], given["last_page_lengths"]
+    part_positions, row_positions, window = given["part_positions"], given["row_positions"], given["window"]
 
-    def span(sequence: Expr, row: Expr, window: Expr) -> Span:
+    def span(sequence: Expr, row: Expr) -> Span:
         first = ir.let(ir.index(starts.load(sequence)))
         full_pages = ir.index(starts.load(sequence + 1)) - first - 1
         end = ir.let(tirx.max(full_pages * PAGE + ir.index(last_lengths.load(sequence)), ir.index(0)))

@@ -133,6 +133,11 @@ def vectors(width: int, most: int = 16) -> Iterator[tuple[Expr, int]]:
         yield step * lanes, lanes
 
 
+def copy(source: Array, start: Expr, target: Array, target_start: Expr, count: int) -> None:
+    with vectors(count) as (at, lanes):
+        target.store(target_start + at, source.load(start + at, lanes))
+
+
 def let(value: Expr) -> Expr:
     """Computed once, here. TVM's own binding takes no vectors, and its passes spend seconds analysing it."""
     return Register(value).get()

@@ -1,7 +1,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from infermux_mlc.compiler.cpu import attention, pages, rotation, rows
+from infermux_mlc.compiler.cpu import attention, elementwise, pages, rotation, rows, signatures
 from infermux_mlc.compiler.cpu.matmul import matmul
 from infermux_mlc.compiler.cpu.tuning import Tuning
 from infermux_mlc.compiler.kernels import CacheKernels, PrimFunc
@@ -33,18 +33,37 @@ class CpuKernels:
         self._tuning = tuning
 
     def operation(self, node: Node, *, one_row: bool) -> PrimFunc:
-        if node.packing:
-            is_table = node.operation == "embedding"
-            return rows.embedding(node.packing) if is_table else matmul(node.packing.format, self._tuning)
-        if node.operation == "norm":
-            return rows.norm(node.width, *node.epsilons)
-        if node.operation in ("add", "bias"):
-            return rows.add(node.width, is_bias=node.operation == "bias")
-        if node.operation == "angles":
-            return rotation.angles(node.width, node.scale)
-        if node.operation == "wanted_rows":
-            return rows.take(node.width)
-        return rows.gated(node.width, node.operation)
+        match node.operation:
+            case "embedding" if node.packing:
+                return rows.embedding(node.packing)
+            case "linear" if node.packing:
+                return matmul(node.packing.format, self._tuning)
+            case "norm":
+                return rows.norm(node.width, node.vector_length, *node.epsilons)
+            case "layer_norm":
+                return rows.layer_norm(node.width, *node.epsilons)
+            case "silu" | "gelu_tanh":
+                return elementwise.gated(node.width, node.operation)
+            case "apply" if node.function:
+                return elementwise.apply(node.width, node.function)
+            case "add" | "bias" | "multiply":
+                return elementwise.pair(node.width, node.operation)
+            case "scale":
+                return elementwise.scale(node.width, node.scale)
+            case "scale_by_position":
+                return elementwise.scale_by_position(node.width, node.scale, node.period)
+            case "columns":
+                return rows.columns(node.width, node.start, *node.input_widths)
+            case "concatenate":
+                return rows.concatenate(node.input_widths)
+            case "angles":
+                return rotation.angles(node.width, node.scale)
+            case "wanted_rows":
+                return rows.take(node.width)
+        raise NotImplementedError(f"There is no CPU kernel for {node}")
+
+    def attention_argument(self, node: Node) -> float:
+        return signatures.pack_window(node.window)
 
     def rotate(self, node: Node, heads: Heads, *, one_row: bool) -> PrimFunc:
         return rotation.rotate(node, heads)

@@ -2,12 +2,12 @@
 
 import math
 import operator
+from collections.abc import Sequence
 
 from tvm import tirx
 
 from infermux_mlc.compiler.cpu import ir
 from infermux_mlc.compiler.cpu.ir import Array, Expr
-from infermux_mlc.compiler.kernels import GATE_TERMS
 from infermux_mlc.format.program import BLOCK, INT8_ZERO, Packing
 
 
@@ -45,38 +45,53 @@ def normalise(
 
 
 @ir.kernel
-def norm(width: int, epsilon: float) -> None:
+def norm(width: int, size: int, epsilon: float) -> None:
+    """Of each run of `size` values."""
     rows = ir.size("rows")
-    x, weights, out = ir.tensor([1, rows, width]), ir.tensor([width]), ir.tensor([1, rows, width])
-    ir.each_row(rows, lambda row: normalise(x, out, row * width, width, weights, 0, epsilon))
-
-
-@ir.kernel
-def gated(width: int, function: str) -> None:
-    rows, (linear, cubic) = ir.size("rows"), GATE_TERMS[function]
-    x, out = ir.tensor([1, rows, 2 * width]), ir.tensor([1, rows, width])
+    x, weights, out = ir.tensor([1, rows, width]), ir.tensor([size]), ir.tensor([1, rows, width])
 
     def body(row: Expr) -> None:
-        with ir.vectors(width) as (at, lanes):
-            gate, up = ir.let(x.load(2 * row * width + at, lanes)), x.load((2 * row + 1) * width + at, lanes)
-            slope = ir.splat(-linear, lanes)
-            if cubic:
-                slope -= ir.splat(cubic, lanes) * gate * gate
-            out.store(row * width + at, gate / (ir.splat(1.0, lanes) + ir.exp(gate * slope)) * up)
+        with ir.loop(width // size) as group:
+            normalise(x, out, row * width + group * size, size, weights, 0, epsilon)
 
     ir.each_row(rows, body)
 
 
 @ir.kernel
-def add(width: int, *, is_bias: bool) -> None:
+def layer_norm(width: int, epsilon: float) -> None:
+    """Its parameter holds the weights, and then the biases."""
     rows = ir.size("rows")
-    a, b = ir.tensor([1, rows, width]), ir.tensor([width] if is_bias else [1, rows, width])
-    out = ir.tensor([1, rows, width])
+    x, parameter, out = ir.tensor([1, rows, width]), ir.tensor([2 * width]), ir.tensor([1, rows, width])
 
     def body(row: Expr) -> None:
+        start, total = row * width, ir.Register(ir.splat(0.0, math.gcd(width, 16)))
         with ir.vectors(width) as (at, lanes):
-            here = row * width + at
-            out.store(here, a.load(here, lanes) + b.load(at if is_bias else here, lanes))
+            total.add(x.load(start + at, lanes))
+        mean = ir.let(ir.reduce(total.get(), operator.add) / float(width))
+        with ir.vectors(width) as (at, lanes):
+            out.store(start + at, x.load(start + at, lanes) - ir.splat(mean, lanes))
+        normalise(out, out, start, width, parameter, 0, epsilon)
+        with ir.vectors(width) as (at, lanes):
+            out.store(start + at, out.load(start + at, lanes) + parameter.load(width + at, lanes))
+
+    ir.each_row(rows, body)
+
+
+@ir.kernel
+def columns(width: int, start: int, whole: int) -> None:
+    rows = ir.size("rows")
+    x, out = ir.tensor([1, rows, whole]), ir.tensor([1, rows, width])
+    ir.each_row(rows, lambda row: ir.copy(x, row * whole + start, out, row * width, width))
+
+
+@ir.kernel
+def concatenate(widths: Sequence[int]) -> None:
+    rows, whole = ir.size("rows"), sum(widths)
+    *parts, out = (ir.tensor([1, rows, width]) for width in (*widths, whole))
+
+    def body(row: Expr) -> None:
+        for number, (part, width) in enumerate(zip(parts, widths, strict=True)):
+            ir.copy(part, row * width, out, row * whole + sum(widths[:number]), width)
 
     ir.each_row(rows, body)
 

@@ -1,0 +1,1 @@
+"""What a model family is written with: a config to read, and a network to describe."""

@@ -1,1 +1,0 @@
-"""The decoder architectures, each described once for every backend."""

@@ -1,0 +1,103 @@
+"""A graph and its weights, as calls of a backend's operations."""
+
+import itertools
+from collections.abc import Iterator
+from typing import TypeVar, cast
+
+import attrs
+import numpy as np
+
+from infermux.contract.model import graph
+from infermux.contract.model.graph import Rope, Value
+from infermux.contract.operations import Activation, Attention, LayerNorm, MoreOperations, Operations
+from infermux.contract.protocols import Floats
+from infermux.models.graph.rows import whole_rows_first
+from infermux.models.graph.spread_stream import spread_stream
+from infermux.models.graph.weights import Weights
+
+T = TypeVar("T")
+
+
+@attrs.frozen
+class GraphArchitecture:
+    _logits: Value
+    _weights: Weights
+    max_positions: int
+
+    @property
+    def vocab_size(self) -> int:
+        return self._logits.width
+
+    def build(self, operations: Operations[T]) -> T:
+        more = cast(MoreOperations[T], operations)  # The backend has stated all that this graph needs.
+        built: dict[Value, T] = {}
+        layers = itertools.count()
+        for value in whole_rows_first(self._logits):
+            built[value] = self._build(value, [built[x] for x in value.inputs], more, layers)
+        return built[self._logits]
+
+    def spread(self) -> "GraphArchitecture | None":
+        logits = spread_stream(self._logits)
+        return attrs.evolve(self, logits=logits) if logits else None
+
+    def _build(self, value: Value, inputs: list[T], to: MoreOperations[T], layers: Iterator[int]) -> T:
+        weights, width = self._weights, value.width
+        match value.operation, inputs:
+            case graph.Embed() as embed, []:
+                return to.embedding(weights.table(embed))
+            case graph.ReplaceRows(), [x]:
+                return to.replace_rows(x)
+            case graph.Project() as project, [x]:
+                return to.linear(x, weights.linear(project))
+            case graph.Normalize() as norm, [x]:
+                return to.norm(x, weights.norm(norm, width))
+            case graph.NormalizeGroups(norm=norm, size=size), [x]:
+                return to.grouped_norm(x, weights.norm(norm, size), width)
+            case graph.LayerNormalize() as norm, [x]:
+                weight, bias = weights.array(norm.weight, width, 1), weights.array(norm.bias, width, 0)
+                return to.layer_norm(x, LayerNorm(weight=weight, bias=bias, epsilon=norm.epsilon))
+            case graph.Attend() as attend, [x]:
+                return to.attention(x, self._attention(attend, next(layers)))
+            case graph.Gate(function), [x]:
+                return to.activation(x, Activation(function=function, size=width))
+            case graph.Apply(function), [x]:
+                return to.apply(x, function)
+            case graph.Add(), [x, y]:
+                return to.add(x, y)
+            case graph.Multiply(), [x, y]:
+                return to.multiply(x, y)
+            case graph.Scale(factor), [x]:
+                return to.scale(x, factor)
+            case graph.ScaleByPosition(growth=growth, period=period), [x]:
+                return to.scale_by_position(x, growth, period)
+            case graph.Columns(start), [x]:
+                return to.columns(x, start, start + width)
+            case graph.Concatenate(), parts:
+                return to.concatenate(parts)
+            case graph.WantedRows(), [x]:
+                return to.wanted_rows(x)
+        raise NotImplementedError(value.operation)
+
+    def _attention(self, attend: graph.Attend, layer: int) -> Attention:
+        size = attend.head_size
+        rope = attend.rope or Rope(frequencies=(0,) * (size // 2))
+        rotary_size = 2 * len(rope.frequencies)
+        hides_tokens = attend.window is not None and attend.window < self.max_positions
+        return Attention(
+            layer=layer,
+            heads=attend.heads,
+            kv_heads=attend.kv_heads,
+            head_size=size,
+            scale=attend.scale,
+            rope_frequencies=_floats(rope.frequencies),
+            rotary_size=None if rotary_size == size else rotary_size,
+            rope_scale=None if rope.scale == 1 else rope.scale,
+            long_rope_frequencies=_floats(rope.long_frequencies) if rope.long_frequencies else None,
+            window=attend.window if hides_tokens else None,
+            query_norm=self._weights.norm(attend.query_norm, size) if attend.query_norm else None,
+            key_norm=self._weights.norm(attend.key_norm, size) if attend.key_norm else None,
+        )
+
+
+def _floats(values: tuple[float, ...]) -> Floats:
+    return np.array(values, np.float32)

@@ -1,0 +1,1 @@
+"""GPU kernels: plain descriptions that TVM's rules schedule, and TVM's own paged attention."""
