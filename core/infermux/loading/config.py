@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +19,12 @@ FILE_NAME = "infermux.toml"
 _PREFIX = "INFERMUX_"
 _ENGINE_KEYS = attrs.fields_dict(EngineSettings)
 _SESSION_KEYS = attrs.fields_dict(SessionOptions)
-_TABLES = ("session", "backends", "targets", *KINDS)
+_TABLES = ("session", "backends", "targets", "models", *KINDS)
 _INHERITED_KEYS = ("backend", "device", "allow_emulation", "threads", "cache_dir")
 #: The settings of a transcriber, a speaker or a painter.
 PIPELINE_KEYS = ("model", "revision", "variant", "weights", *_INHERITED_KEYS)
+# These describe one model, so a `[models.NAME]` table does not inherit them.
+_OWN_KEYS = ("model", "revision", "variant", "draft_model", "draft_backend")
 _NAME_KEYS = ("backend", "draft_backend", "device")
 _DEVICE = re.compile(r"[a-z][a-z0-9_-]*(:[0-9]+)?")
 
@@ -39,6 +41,9 @@ class Layer:
     targets: tuple[Mapping[str, Any], ...]
     #: The tables `[transcriber]`, `[speaker]` and `[painter]`.
     pipelines: Mapping[str, "Layer"]
+    #: The tables `[models.NAME]`, and in each of those the model's further names.
+    models: Mapping[str, "Layer"]
+    aliases: tuple[str, ...] = ()
     #: The config file's folder, from which its paths count.
     folder: Path | None
     #: False for a file that was merely found in the working folder.
@@ -55,17 +60,46 @@ class Config:
 
     def for_pipeline(self, name: str) -> "Config":
         """In each source, the table of that name over the few settings that it inherits."""
+        return self._narrowed(KINDS[name], lambda layer: layer.pipelines.get(name))
+
+    def for_model(self, name: str, kind: Kind | None = None) -> "Config":
+        """Likewise for `[models.NAME]`. A chat model inherits all but the choice of model."""
+        if kind:
+            for table in (layer.models[name] for layer in self.layers if name in layer.models):
+                _require_pipeline_settings(table)
+        config = self._narrowed(kind, lambda layer: layer.models.get(name))
+        return config.with_defaults({"model": name})
+
+    def as_kind(self, kind: Kind | None) -> "Config":
+        """For the top-level model, once it has turned out to be of that kind."""
+        if kind is None:
+            return self
+
+        def own_table(layer: Layer) -> Layer:
+            engine = {key: value for key, value in layer.engine.items() if key in _OWN_KEYS}
+            return attrs.evolve(layer, engine=engine, session={}, backends={}, targets=())
+
+        return self._narrowed(kind, own_table)
+
+    def with_defaults(self, settings: Mapping[str, Any]) -> "Config":
+        """`settings`, where no source says otherwise."""
+        return attrs.evolve(self, layers=(_layer(settings, "defaults"), *self.layers))
+
+    def _narrowed(self, kind: Kind | None, own_table: Callable[[Layer], Layer | None]) -> "Config":
+        keys = _INHERITED_KEYS if kind else _ENGINE_KEYS.keys() - _OWN_KEYS
 
         def inherited(table: Mapping[str, Any]) -> dict[str, Any]:
-            return {key: value for key, value in table.items() if key in _INHERITED_KEYS}
+            return {key: value for key, value in table.items() if key in keys}
 
         layers = []
         for layer in self.layers:
-            targets = tuple(map(inherited, layer.targets))
-            layers.append(attrs.evolve(layer, engine=inherited(layer.engine), session={}, targets=targets))
-            if name in layer.pipelines:
-                layers.append(attrs.evolve(layer.pipelines[name], trusted=layer.trusted))
-        return Config(layers=tuple(layers), file=self.file, kind=KINDS[name])
+            targets, session = tuple(map(inherited, layer.targets)), {} if kind else layer.session
+            layers.append(
+                attrs.evolve(layer, engine=inherited(layer.engine), session=session, targets=targets)
+            )
+            if own := own_table(layer):
+                layers.append(attrs.evolve(own, trusted=layer.trusted))
+        return Config(layers=tuple(layers), file=self.file, kind=kind)
 
     def with_settings(self, settings: EngineSettings) -> "Config":
         """Just these settings, with the backends' own options."""
@@ -138,6 +172,7 @@ def _layer(given: Mapping[str, Any], source: str, folder: Path | None = None) ->
         for name in KINDS
         if name in table
     }
+    models = _model_layers(table.pop("models", {}), source, folder)
     session = normal_table(table.pop("session", {}), f"{source}, [session]")
     backends = normal_table(table.pop("backends", {}), f"{source}, [backends]")
     targets = table.pop("targets", [])
@@ -152,6 +187,7 @@ def _layer(given: Mapping[str, Any], source: str, folder: Path | None = None) ->
         source=source,
         folder=folder,
         pipelines=pipelines,
+        models=models,
         engine=_engine_table(table, source, folder),
         session=session,
         backends={name: normal_table(t, f"{source}, [backends.{name}]") for name, t in backends.items()},
@@ -160,15 +196,44 @@ def _layer(given: Mapping[str, Any], source: str, folder: Path | None = None) ->
 
 
 def _pipeline_layer(given: object, source: str, folder: Path | None) -> Layer:
-    def refuse_others(keys: Iterable[str], allowed: tuple[str, ...]) -> None:
-        if unknown := [key for key in keys if key not in allowed]:
-            raise ConfigError(f"{source}: '{unknown[0]}' is no setting here. {suggest(unknown[0], allowed)}")
-
     table = normal_table(given, source)
-    refuse_others(table, (*PIPELINE_KEYS, "backends", "targets"))
-    layer = _layer(table, source, folder)
-    refuse_others((key for target in layer.targets for key in target), PIPELINE_KEYS)
+    _refuse_others(table, (*PIPELINE_KEYS, "backends", "targets"), source)
+    _require_pipeline_settings(layer := _layer(table, source, folder))
     return layer
+
+
+def _require_pipeline_settings(layer: Layer) -> None:
+    tables = (layer.engine, layer.session, *layer.targets)
+    _refuse_others((key for table in tables for key in table), PIPELINE_KEYS, layer.source)
+
+
+def _refuse_others(keys: Iterable[str], allowed: tuple[str, ...], source: str) -> None:
+    if unknown := [key for key in keys if key not in allowed]:
+        raise ConfigError(f"{source}: '{unknown[0]}' is no setting here. {suggest(unknown[0], allowed)}")
+
+
+def _model_layers(given: object, source: str, folder: Path | None) -> dict[str, Layer]:
+    if not (isinstance(given, Mapping) and all(isinstance(table, Mapping) for table in given.values())):
+        raise ConfigError(
+            f"{source}: models holds a table for each model. In TOML, head each with [models.NAME]."
+        )
+    return {name: _model_layer(name, t, f"{source}, [models.{name}]", folder) for name, t in given.items()}
+
+
+def _model_layer(name: str, given: object, source: str, folder: Path | None) -> Layer:
+    table = normal_table(given, source)
+    tables = ("session", "backends", "targets")
+    for key, value in table.items():
+        if isinstance(value, Mapping) and key not in tables and not nearest(key, tables):
+            raise ConfigError(f'{source}: a name with a dot needs quotes, as in [models."{name}.{key}"].')
+    _refuse_others(table.keys() - _SESSION_KEYS, (*_ENGINE_KEYS, *tables, "aliases"), source)
+    aliases = table.pop("aliases", ())
+    aliases = tuple(aliases) if isinstance(aliases, list | tuple) else (aliases,)
+    if not all(isinstance(text, str) and text.strip() and text.isprintable() for text in (name, *aliases)):
+        raise ConfigError(f'{source}: a name is a line of text, as in aliases = ["whisper-1"].')
+    if folder is not None:  # The name may be a path, which counts from the file.
+        table.setdefault("model", name)
+    return attrs.evolve(_layer(table, source, folder), aliases=aliases)
 
 
 def _engine_table(given: object, source: str, folder: Path | None) -> dict[str, Any]:
