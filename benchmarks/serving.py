@@ -34,7 +34,7 @@ def complete(port: int, stream: bool, prompt: list[int], tokens: int) -> int:
 def serving(**settings: object) -> Iterator[int]:
     settings |= {"device": "cpu", "prefix_cache_bytes": 0}
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
-    command = [sys.executable, "-m", "infermux", "serve", "--port=0", *flags]
+    command = [sys.executable, "-m", "infermux", "serve", "--port=0", "--quiet", *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             for line in server.stderr or ():

@@ -1,5 +1,6 @@
 """Real `infermux serve` processes on loopback."""
 
+import base64
 import json
 import re
 import socket
@@ -7,11 +8,14 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from pathlib import Path
 from urllib.parse import urlsplit
 
+import anthropic
 import attrs
 import httpx
 import openai
+import pydantic
 from prometheus_client.parser import text_string_to_metric_families
 
 ENDLESS = {"prompt": "Hello", "max_tokens": 90_000}
@@ -22,7 +26,9 @@ class Server:
     process: subprocess.Popen
     url: str
     client: openai.OpenAI
+    anthropic: anthropic.Anthropic
     http: httpx.Client
+    log: Path
 
     @property
     def address(self):
@@ -43,6 +49,34 @@ class Server:
 
     def complete(self, prompt="Hello world", **parameters):
         return self.client.completions.create(**{"model": "tiny", "prompt": prompt} | parameters)
+
+
+def events_of(reply):
+    """Each server-sent event's data, whose `type` must be the event's name."""
+    assert reply.headers["content-type"].startswith("text/event-stream"), reply.text
+    pairs = [
+        re.fullmatch(r"event: (.+)\ndata: (.+)", text).groups() for text in reply.text.split("\n\n")[:-1]
+    ]
+    events = [json.loads(data) for _, data in pairs]
+    assert [event["type"] for event in events] == [name for name, _ in pairs]
+    return events
+
+
+def valid(kind, value):
+    """The clients build their types without checking them."""
+    return pydantic.TypeAdapter(kind).validate_json(json.dumps(value), strict=True)
+
+
+def data_url(file):
+    return f"data:image/png;base64,{base64.b64encode(file).decode()}"
+
+
+def alone(engine, *turns, options=None, **request):
+    """The library's reply."""
+    with engine.create_session(**options or {}) as session:
+        for role, content, *more in turns or [("user", "Hello world")]:
+            session.add_message(role, content, **dict(*more))
+        return session.predict(**{"max_new_tokens": 8} | request)
 
 
 def send_raw(server, request, *, withheld=0):
@@ -67,7 +101,8 @@ def wait_until(condition, seconds=60):
 def serving(folder, model, *flags, key="unused"):
     """Whatever the tests do, the server must log no traceback, and end cleanly on SIGTERM."""
     log = folder / "server.log"
-    command = [sys.executable, "-m", "infermux", "serve", "-m", model, "--name", "tiny", "--port", "0"]
+    command = [sys.executable, "-m", "infermux", "serve", "--port", "0"]
+    command += ["-m", model, "--name", "tiny"] if model else []
     command += ["--backend", "onnxruntime", "--weights", "float32", "--threads", "1", *flags]
     with log.open("wb") as output:
         process = subprocess.Popen(command, cwd=folder, stdout=output, stderr=output)
@@ -81,9 +116,10 @@ def serving(folder, model, *flags, key="unused"):
         headers = {"Authorization": f"Bearer {key}"}
         with (
             openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0, timeout=60) as client,
+            anthropic.Anthropic(base_url=url, api_key=key, max_retries=0, timeout=60) as other,
             httpx.Client(base_url=url, headers=headers, timeout=60) as http,
         ):
-            yield Server(process, url, client, http)
+            yield Server(process, url, client, other, http, log)
         process.terminate()
         assert process.wait(60) == 0, log.read_text()
         assert "Traceback" not in log.read_text(), log.read_text()

@@ -1,6 +1,5 @@
 """`/v1/chat/completions` through the official client."""
 
-import base64
 import json
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
@@ -8,11 +7,9 @@ from typing import Literal
 import openai
 import pydantic
 import pytest
-from servers import serving
+from servers import alone, valid
 
 import infermux
-from infermux.media.images import encode_picture, read_picture
-from infermux_conformance.vision_checkpoint import noise_picture, write_vision_checkpoint
 
 
 class Trip(pydantic.BaseModel):
@@ -23,13 +20,6 @@ class Trip(pydantic.BaseModel):
 TOOL = {"type": "function", "function": {"name": "book", "parameters": Trip.model_json_schema()}}
 TOOL["function"]["parameters"]["additionalProperties"] = False
 USER = {"role": "user", "content": "Hello world"}
-
-
-def alone(engine, *turns, options=None, **request):
-    with engine.create_session(**options or {}) as session:
-        for role, content, *more in turns or [("user", "Hello world")]:
-            session.add_message(role, content, **dict(*more))
-        return session.predict(**{"max_new_tokens": 8} | request)
 
 
 @pytest.fixture(params=["whole", "streamed"])
@@ -132,21 +122,92 @@ def test_reasoning(chat, engine):
     assert (message.reasoning_content, message.content) == (expected.reasoning, "")
 
 
-def image_part(file):
-    url = f"data:image/png;base64,{base64.b64encode(file).decode()}"
-    return {"type": "image_url", "image_url": {"url": url}}
+@pytest.mark.parametrize(
+    ("given", "same"),
+    [
+        ({"top_k": -1}, {"top_k": 0}),
+        ({"stop": ""}, {}),
+        ({"stop": ["", "e"]}, {"stop": "e"}),
+        ({"repeat_penalty": 3}, {"repetition_penalty": 3}),
+        ({"keep_alive": "5m", "verbosity": "low", "cache_control": {"type": "ephemeral"}}, {}),
+        ({"max_tokens": -1, "stop": "e"}, {"max_tokens": 400, "stop": "e"}),
+        ({"messages": [USER | {"name": "planner", "cache_control": {}}]}, {}),
+        (
+            {
+                "messages": [
+                    {
+                        "role": "user",
+                        "content": [{"type": "text", "text": "Hello world", "cache_control": {}}],
+                    }
+                ]
+            },
+            {},
+        ),
+        (
+            {"messages": [USER, {"role": "assistant", "content": None, "refusal": "No"}, USER]},
+            {"messages": [USER, {"role": "assistant", "content": "No"}, USER]},
+        ),
+        (
+            {
+                "messages": [
+                    USER,
+                    {"role": "assistant", "content": [{"type": "refusal", "refusal": "No"}]},
+                    USER,
+                ]
+            },
+            {"messages": [USER, {"role": "assistant", "content": "No"}, USER]},
+        ),
+    ],
+    ids=lambda given: str(given)[:50],
+)
+def test_what_real_clients_send(server, given, same):
+    first, second = (server.chat(temperature=1, seed=0, extra_body=body) for body in (given, same))
+    assert (first.choices, first.usage.prompt_tokens) == (second.choices, second.usage.prompt_tokens)
 
 
-def test_images(server, tmp_path):
-    model = write_vision_checkpoint(tmp_path / "model")
-    files = [encode_picture(read_picture(noise_picture(seed))) for seed in (1, 2)]
-    with infermux.load(model, backend="onnxruntime", weights="float32", threads=1) as engine:
-        expected = [alone(engine, ("user", [file, "Hello"])).text for file in files]
-    assert expected[0] != expected[1]
-    with serving(tmp_path, model) as seeing:
-        replies = [seeing.chat([image_part(file), {"type": "text", "text": "Hello"}]) for file in files]
-        assert [reply.choices[0].message.content for reply in replies] == expected
-        with pytest.raises(openai.BadRequestError):
-            seeing.chat([image_part(files[0][:60])])
-    with pytest.raises(openai.BadRequestError, match="does not see images"):
-        server.chat([image_part(files[0])])
+@pytest.mark.parametrize(
+    ("written", "shown"),
+    [
+        ("", {}),
+        ("null", {}),
+        ({"a": 1}, {"a": 1}),
+        ('{"a": ', {"arguments": '{"a": '}),
+        ("[1]", {"arguments": "[1]"}),
+    ],
+    ids=str,
+)
+def test_an_earlier_call_with_odd_arguments(server, engine, written, shown):
+    call = {"id": "a", "type": "function", "function": {"name": "book", "arguments": written}}
+    result = {"role": "tool", "tool_call_id": "a", "content": "done"}
+    reply = server.chat(messages=[USER, {"role": "assistant", "tool_calls": [call]}, result])
+    made = infermux.ToolCall(id="a", name="book", arguments=shown)
+    turns = [("assistant", "", {"tool_calls": [made]}), ("tool", "done", {"tool_call_id": "a"})]
+    assert (
+        reply.usage.prompt_tokens == alone(engine, ("user", "Hello world"), *turns).metrics.num_input_tokens
+    )
+
+
+def test_allowed_tools(server):
+    other = {"type": "function", "function": {"name": "stay", "parameters": {"type": "object"}}}
+    allowed = {"mode": "required", "tools": [{"type": "function", "function": {"name": "book"}}]}
+    choice = {"type": "allowed_tools", "allowed_tools": allowed}
+    reply = server.chat(tools=[other, TOOL], tool_choice=choice, max_tokens=200, n=4, temperature=1, seed=0)
+    assert {call.function.name for choice in reply.choices for call in choice.message.tool_calls} == {"book"}
+    with pytest.raises(openai.BadRequestError, match="book"):
+        server.chat(tools=[other], tool_choice=choice)
+
+
+def test_replies_fit_the_clients_types(server):
+    request = {
+        "messages": [USER],
+        "max_tokens": 200,
+        "logprobs": True,
+        "tools": [TOOL],
+        "tool_choice": "required",
+    }
+    valid(openai.types.chat.ChatCompletion, server.http.post("/v1/chat/completions", json=request).json())
+    request |= {"stream": True, "stream_options": {"include_usage": True}}
+    *lines, end = server.http.post("/v1/chat/completions", json=request).text.split("\n\n")[:-1]
+    assert end == "data: [DONE]"
+    for line in lines:
+        valid(openai.types.chat.ChatCompletionChunk, json.loads(line.removeprefix("data: ")))

@@ -1,7 +1,11 @@
 """`/v1/completions`, the model list and the metrics, through the official client."""
 
+import re
+
+import numpy as np
 import openai
 import pytest
+from servers import wait_until
 
 
 def alone(engine, prompt, **request):
@@ -60,12 +64,60 @@ def test_log_probabilities(server, engine):
     assert [offset for piece in streamed for offset in piece.text_offset] == found.text_offset
 
 
+def test_a_list_of_prompts(server):
+    prompts, options = ["Hello world", "the ferry", "north"], {"n": 2, "temperature": 1, "seed": 3}
+    expected = [choice.text for prompt in prompts for choice in server.complete(prompt, **options).choices]
+    reply = server.complete(prompts, **options)
+    assert [(choice.index, choice.text) for choice in reply.choices] == list(enumerate(expected))
+    *chunks, last = server.complete(prompts, stream=True, stream_options={"include_usage": True}, **options)
+    pieces = [chunk.choices[0] for chunk in chunks]
+    assert ["".join(p.text for p in pieces if p.index == index) for index in range(6)] == expected
+    assert last.usage.total_tokens == reply.usage.total_tokens
+    with pytest.raises(openai.BadRequestError, match="context length"):
+        server.complete([*prompts, "z " * 600])
+
+
+@pytest.mark.parametrize("max_tokens", [0, 1])
+def test_scoring(server, engine, max_tokens):
+    end = engine.tokenizer.eos_ids[0]
+    prompts = [[end, *range(70, 90), end, 70], [80], [71] * 300]
+    reply = server.complete(prompts, echo=True, logprobs=2, max_tokens=max_tokens)
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (324, 3 * max_tokens)
+    for ids, choice in zip(prompts, reply.choices, strict=True):
+        with engine.create_session() as session:
+            rows = session.next_logprobs(ids)[:-1]
+        found, scored = choice.logprobs, slice(1, len(ids))
+        assert (len(found.tokens), choice.finish_reason) == (len(ids) + max_tokens, "length")
+        assert found.token_logprobs[0] is found.top_logprobs[0] is None
+        assert found.token_logprobs[scored] == pytest.approx(rows[np.arange(len(rows)), ids[1:]], abs=1e-4)
+        assert [max(top.values()) for top in found.top_logprobs[scored]] == pytest.approx(
+            rows.max(1), abs=1e-4
+        )
+
+
+def test_an_echo_comes_before_the_reply(server):
+    (choice,) = server.complete(echo=True, logprobs=0).choices
+    found = choice.logprobs
+    assert choice.text == "Hello world" + server.complete().choices[0].text
+    assert [choice.text[:at] for at in found.text_offset] == ["".join(found.tokens[:n]) for n in range(18)]
+    assert "".join(chunk.choices[0].text for chunk in server.complete(echo=True, stream=True)) == choice.text
+    assert server.complete(max_tokens=0).choices[0].text == ""
+
+
 def test_models(server):
     names = [model.id for model in server.client.models.list()]
     assert names == ["tiny", "./whisper", "./voice", "./painter"]
     assert server.client.models.retrieve("tiny").object == "model"
     with pytest.raises(openai.NotFoundError):
         server.client.models.retrieve("some/other")
+
+
+def test_the_log_has_a_line_for_a_request_but_none_of_its_text(server):
+    server.complete("a secret plan", max_tokens=7)
+    server.http.get("/a-secret-path")
+    wait_until(lambda: "GET none status=404" in server.log.read_text())
+    line = r"POST /v1/completions status=200 seconds=\S+ model=tiny prompt_tokens=\d+ .* generated_tokens=7"
+    assert re.search(line, server.log.read_text()) and "secret" not in server.log.read_text()
 
 
 def test_health_and_metrics(server):

@@ -4,6 +4,7 @@ import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
+import anthropic
 import httpx
 import openai
 import pytest
@@ -63,6 +64,35 @@ def test_the_api_key(guarded):
     assert caught.value.code == "invalid_api_key"
     assert guarded.http.get("/v1/models", headers={b"Authorization": b"Bearer \xff"}).status_code == 401
     assert [httpx.get(guarded.url + path).status_code for path in ("/metrics", "/health")] == [401, 200]
+
+
+def test_anthropics_way_to_send_the_key(guarded):
+    request = {"model": "tiny", "messages": [{"role": "user", "content": "a"}]}
+    assert guarded.anthropic.messages.count_tokens(**request).input_tokens > 0
+    with pytest.raises(anthropic.AuthenticationError) as caught:
+        guarded.anthropic.with_options(api_key="sesam").messages.count_tokens(**request)
+    assert (caught.value.body["type"], caught.value.body["error"]["type"]) == (
+        "error",
+        "authentication_error",
+    )
+
+
+@pytest.mark.parametrize(("origin", "status"), [("http://box.test:81", 200), ("http://box.test:82", 403)])
+def test_its_own_origin_passes_with_its_host(guarded, origin, status):
+    assert (
+        guarded.http.get("/health", headers={"Host": "box.test:81", "Origin": origin}).status_code == status
+    )
+
+
+@pytest.mark.parametrize("before", [b"", b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"])
+@pytest.mark.parametrize("sent", [b"", b"POST /v1/completions HTTP/1.1\r\nHost: local"])
+def test_headers_that_never_end(guarded, before, sent):
+    with socket.create_connection(guarded.address, timeout=30) as connection:
+        connection.sendall(before)
+        while before and not connection.recv(1000).endswith(b"}"):
+            pass
+        connection.sendall(sent)
+        assert connection.recv(1) == b""
 
 
 def test_body_size(guarded):

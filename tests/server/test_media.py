@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 
 import numpy as np
 import openai
@@ -90,11 +91,27 @@ def test_only_an_uploaded_recording_is_read(server, recording, tmp_path):
 def test_speech(server, models):
     with infermux.load_speaker(models / "voice", **SETTINGS) as speaker:
         expected = speaker.speak("Hello there. How are you?", speed=2)
-    for kind, container in {"wav": "WAV", "flac": "FLAC", "opus": "OGG", openai.omit: "MP3"}.items():
+    for kind, container in {"wav": "WAV", "flac": "FLAC", "opus": "OGG"}.items():
         info = soundfile.info(io.BytesIO(speak(server, response_format=kind, speed=2)))
         assert (info.format, info.duration) == (container, pytest.approx(expected.duration, abs=0.01))
+    # A streamed MP3 cannot state its encoder's delay and padding, which are under four frames of 576 samples.
+    samples, rate = soundfile.read(io.BytesIO(speak(server, speed=2)))
+    assert 0 <= len(samples) - expected.duration * rate < 4 * 576
     raw = speak(server, response_format="pcm", speed=2, voice="alloy")
     assert len(raw) / 2 / 24_000 == pytest.approx(expected.duration, abs=0.001)
+
+
+@pytest.mark.parametrize("kind", ["pcm", "mp3", "opus"])
+def test_speech_streams_by_sentence(server, kind):
+    request = {
+        "input": "This is one of several rather long sentences. " * 4,
+        "speed": 0.25,
+        "response_format": kind,
+    }
+    lines = server.http.post("/v1/audio/speech", json=request | {"stream_format": "sse"}).text.split("\n\n")
+    *pieces, last = (json.loads(line.removeprefix("data: ")) for line in lines[:-1])
+    assert len(pieces) >= 4 and last["type"] == "speech.audio.done"
+    assert all(base64.b64decode(piece["audio"]) for piece in pieces)
 
 
 def test_images(server, models):

@@ -26,7 +26,7 @@ def schema_format(schema):
         {"audio": {"voice": "alloy", "format": "wav"}},
         {"functions": [{"name": "f"}]},
         {"web_search_options": {}},
-        {"reasoning_effort": "high"},
+        {"reasoning_effort": "huge"},
         {"modalities": ["audio"]},
         {"temprature": 1},
         {"lora_path": "adapter"},
@@ -36,7 +36,7 @@ def schema_format(schema):
         {"temperature": "hot"},
         {"max_tokens": 0},
         {"n": 17},
-        {"stop": [""]},
+        {"stop": [1]},
         {"top_logprobs": 2},
         {"tool_choice": "sometimes"},
         {"tools": [{"type": "custom", "custom": {"name": "f"}}]},
@@ -45,7 +45,7 @@ def schema_format(schema):
         {"logit_bias": {"999999": 1}},
         {"messages": []},
         {"messages": [{"role": "user"}]},
-        {"messages": [{"role": "user", "content": "a", "name": "Ann"}]},
+        {"add_generation_prompt": False},
         {"messages": [{"role": "user", "content": [{"type": "file", "file": {"file_id": "a"}}]}]},
     ],
     ids=lambda parameter: str(parameter)[:60],
@@ -55,7 +55,7 @@ def test_a_chat_parameter_is_refused_by_name(server, parameter):
 
 
 @pytest.mark.parametrize(
-    "parameter", [{"echo": True}, {"suffix": "a"}, {"best_of": 2}, {"prompt": ["a", "b"]}]
+    "parameter", [{"suffix": "a"}, {"best_of": 2}, {"prompt": ["a", 1]}, {"prompt": ["a"] * 257}]
 )
 def test_a_completion_parameter_is_refused_by_name(server, parameter):
     assert refusal(server.complete, **parameter).param == next(iter(parameter))
@@ -106,9 +106,12 @@ def test_json_as_editors_save_it_needs_no_content_type(server, encoding):
 
 
 def test_unknown_routes_and_methods(server):
-    for path, status in (("/v1/embeddings", 404), ("/v1/completions", 405), ("/docs", 404)):
+    for path, status in (("/v1/chat", 404), ("/v1/completions", 405), ("/docs", 404)):
         reply = server.http.get(path)
         assert (reply.status_code, reply.json()["error"]["type"]) == (status, "invalid_request_error")
+        message = reply.json()["error"]["message"]
+        assert f"GET {path}." in message and "POST /v1/chat/completions" in message
+    assert server.http.head("/health").status_code == 200
 
 
 def test_no_request_loads_a_model(server, checkpoint):
@@ -123,6 +126,13 @@ def test_no_request_reads_a_file_or_fetches_a_url(server, tmp_path):
         for url in (f"http://127.0.0.1:{listener.getsockname()[1]}/a", file.as_uri(), str(file)):
             image = [{"type": "image_url", "image_url": {"url": url}}]
             assert "data URL" in refusal(server.chat, image).message
+            item = {"role": "user", "content": [{"type": "input_image", "image_url": url}]}
+            assert "data URL" in refusal(server.client.responses.create, input=[item]).message
+            block = {"type": "image", "source": {"type": "url", "url": url}}
+            reply = server.http.post(
+                "/v1/messages", json={"messages": [{"role": "user", "content": [block]}]}
+            )
+            assert reply.status_code == 400
             refusal(server.chat, response_format=schema_format({"$ref": url}))
         refusal(server.chat, response_format=schema_format(str(file)))
         refusal(server.chat, extra_body={"grammar": str(file)})

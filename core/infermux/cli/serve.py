@@ -8,7 +8,7 @@ from typing import Any
 
 import attrs
 
-from infermux.cli.flags import Command, Flags, with_flags
+from infermux.cli.flags import Command, Fields, Flags, with_flags
 from infermux.cli.terminal import note, progress_display
 from infermux.contract.errors import UnsupportedFeatureError
 from infermux.contract.fields import parse, setting
@@ -26,34 +26,46 @@ class _OtherModels:
     painter: str | None = setting(None, "A diffusion model, for /v1/images/generations.")
 
 
+@attrs.frozen(kw_only=True)
+class _Models:
+    model: tuple[str, ...] = setting((), "A folder, a file or a Hugging Face hub id. Repeat it for several.")
+
+
 def _with_server_settings(command: Command) -> Command:
     def fill(file: Path | None, flags: Flags) -> dict[str, Any]:
-        others = {kind: {"model": model} for kind, model in flags["Other models"].items()}
+        others: dict[str, Any] = {kind: {"model": model} for kind, model in flags["Other models"].items()}
+        first, *more = dict.fromkeys(flags["Engine"].pop("model", [None]))
+        others |= {"model": first, "models": {name: {} for name in more}}
         server = {"api_key": os.environ.get(API_KEY_VARIABLE)} | flags["Server"]
         config = read_config(file, flags["Engine"] | others | {"session": flags["Session"]})
         return {"config": config, "request": server}
 
-    kinds = {"Server": ServerSettings, "Engine": EngineSettings, "Other models": _OtherModels}
-    kinds["Session"] = SessionOptions
-    return with_flags(command, {panel: attrs.fields(kind) for panel, kind in kinds.items()}, fill)
+    panels: dict[str, Fields] = {
+        "Server": attrs.fields(ServerSettings),
+        "Engine": [*attrs.fields(_Models), *(f for f in attrs.fields(EngineSettings) if f.name != "model")],
+        "Other models": attrs.fields(_OtherModels),
+        "Session": attrs.fields(SessionOptions),
+    }
+    return with_flags(command, panels, fill)
 
 
 @_with_server_settings
 def serve(*, config: Config, request: dict[str, Any]) -> None:
-    """Serve models over OpenAI's HTTP protocol."""
+    """Serve models over OpenAI's and Anthropic's HTTP protocols."""
     settings = parse(ServerSettings, request, "flags")
     if missing := [name for name in _LIBRARIES if importlib.util.find_spec(name) is None]:
         raise UnsupportedFeatureError(
             f"The server needs {missing[0]}. Install the serve extra, or run: "
             "pip install fastapi prometheus-client python-multipart uvicorn"
         )
-    from infermux.server import app, process, served
+    from infermux.server import app, log, process, served
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # So that the models are closed, too.
     with process.listen(settings) as listener, ExitStack() as stack:
         if settings.api_key is None and not is_loopback(settings.host):
             note(f"warning: anyone who can reach {settings.host} can use this server. Set --api-key.")
         with progress_display() as progress:
-            models = stack.enter_context(served.load_served(config, settings.name, progress))
+            models = stack.enter_context(served.load_served(config, settings.name, progress, settings))
         note(f"Serving {', '.join(models.names)} on {process.url_of(listener)}/v1")
+        stack.enter_context(log.logging_to_standard_error(quiet=settings.quiet))
         process.run(app.create_app(models, settings), listener, settings)

@@ -18,14 +18,20 @@ def require_access(settings: ServerSettings, path: str, headers: Headers) -> Non
     if not _is_allowed_host(settings, host := headers.get("host", "")):
         raise ApiError(403, f"The Host {host!r:.80} is not allowed. See --allow-host.", code="invalid_host")
     origin = headers.get("origin")
-    if not (origin is None or re.fullmatch(LOCAL_ORIGIN, origin) or {"*", origin} & {*settings.allow_origin}):
+    if origin is not None and not _is_allowed_origin(settings, origin, host):
         message = f"The Origin {origin!r:.80} is not allowed. See --allow-origin."
         raise ApiError(403, message, code="invalid_origin")
     if settings.api_key is not None and path != "/health":
         scheme, _, key = headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not secrets.compare_digest(key.encode(), settings.api_key.encode()):
-            message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
+        keys = [key if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+        if not any(secrets.compare_digest(key.encode(), settings.api_key.encode()) for key in keys):
+            message = "The API key is missing or wrong. Send 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
             raise ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
+
+
+def _is_allowed_origin(settings: ServerSettings, origin: str, host: str) -> bool:
+    is_own = origin.lower() in (f"http://{host.lower()}", f"https://{host.lower()}")
+    return is_own or bool(re.fullmatch(LOCAL_ORIGIN, origin) or {"*", origin} & {*settings.allow_origin})
 
 
 def _is_allowed_host(settings: ServerSettings, header: str) -> bool:

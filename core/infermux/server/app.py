@@ -1,92 +1,116 @@
 """The application: its routes, behind the gate."""
 
+import functools
 import time
-from collections.abc import AsyncIterator
-from contextlib import ExitStack
-from typing import Annotated, Any
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
 
 import prometheus_client
-from fastapi import Depends, FastAPI, Request, Response
+from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.routing import Route
 
-from infermux.server import images, speech, transcriptions
 from infermux.server.access import LOCAL_ORIGIN
 from infermux.server.bodies import read_json
-from infermux.server.chat import Chat
-from infermux.server.chat_body import ChatBody
-from infermux.server.completions import Completion, CompletionBody
-from infermux.server.errors import ApiError, respond_to_error
+from infermux.server.errors import ApiError, as_api_error
+from infermux.server.events import Json
 from infermux.server.gate import Gate
-from infermux.server.generating import Generator
 from infermux.server.metrics import Metrics
-from infermux.server.served import Served, require_model
+from infermux.server.pipelines import InTurns
+from infermux.server.pool import Slot
+from infermux.server.recipes import CHAT
+from infermux.server.routes import chat, completions, images, messages, responses, speech, transcriptions
+from infermux.server.routes.chat_body import ChatBody
+from infermux.server.routes.messages_body import MessagesBody
+from infermux.server.routes.responses_body import ResponsesBody
+from infermux.server.routes.responses_store import Store
+from infermux.server.served import Served
 from infermux.server.settings import ServerSettings
+from infermux.server.text.generator import Generator, Sessions
+from infermux.server.text.parameters import TextBody
+from infermux.server.visit import visit_of
 
-
-async def _cleanup() -> AsyncIterator[ExitStack]:
-    with ExitStack() as stack:
-        yield stack
-
-
-#: Unwound after the last byte of the response, or when the client leaves.
-_Cleanup = Annotated[ExitStack, Depends(_cleanup)]
+B = TypeVar("B", bound=TextBody)
 
 
 def create_app(served: Served, settings: ServerSettings) -> FastAPI:
     # Without the documentation pages, which load scripts from the web.
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    metrics, started = Metrics(), int(time.time())
-    generator = Generator(settings.max_sessions, metrics)
-    app.add_exception_handler(HTTPException, respond_to_error)
+    metrics = Metrics()
+    for slot in served.slots:
+        metrics.watch(slot)
+    app.add_exception_handler(HTTPException, _respond_to_error)
     app.add_middleware(Gate, settings=settings, metrics=metrics)
     app.add_middleware(
         CORSMiddleware,
         allow_origins=settings.allow_origin,
         allow_origin_regex=LOCAL_ORIGIN,
-        allow_methods=["GET", "POST"],
+        allow_methods=["GET", "POST", "DELETE"],
         allow_headers=["*"],
     )
+    _add_text_routes(app, served, Sessions(settings.max_sessions, metrics), Store(settings.max_stored_bytes))
+    _add_pipeline_routes(app, served)
+    _add_status_routes(app, served, metrics)
+    return app
 
-    @app.post("/v1/chat/completions")
-    async def chat(request: Request, cleanup: _Cleanup) -> Response:
-        body = await read_json(request, ChatBody)
-        engine = require_model(served.engine, body.model, "--model")
-        return await generator.answer(engine, Chat(body, engine.model.tokenizer), cleanup)
 
-    @app.post("/v1/completions")
-    async def complete(request: Request, cleanup: _Cleanup) -> Response:
-        body = await read_json(request, CompletionBody)
-        engine = require_model(served.engine, body.model, "--model")
-        return await generator.answer(engine, Completion(body, engine.model.tokenizer), cleanup)
+def _add_text_routes(app: FastAPI, served: Served, sessions: Sessions, store: Store) -> None:
+    def add(path: str, kind: type[B], answer: Callable[[B, Generator], Awaitable[Response]]) -> None:
+        @app.post(path)
+        async def route(request: Request) -> Response:
+            body = await read_json(visit := visit_of(request), kind)
+            slot, engine = await served.use(visit, CHAT, body.model)
+            return await answer(body, Generator(visit, engine, sessions, slot.recipe.session_defaults))
 
-    @app.post("/v1/audio/transcriptions")
-    async def transcribe(request: Request) -> Response:
-        body = await transcriptions.read_form(request)
-        return await require_model(served.transcriber, body.model, "--transcriber").run(body.answer)
+    add("/v1/chat/completions", ChatBody, chat.answer)
+    add("/v1/completions", completions.CompletionBody, completions.answer)
+    add("/v1/responses", ResponsesBody, functools.partial(responses.answer, store=store))
+    add("/v1/messages", MessagesBody, messages.answer)
+    add("/v1/messages/count_tokens", MessagesBody, messages.count_tokens)
 
-    @app.post("/v1/audio/speech")
-    async def speak(request: Request) -> Response:
-        body = await read_json(request, speech.SpeechBody)
-        return await require_model(served.speaker, body.model, "--speaker").run(body.answer)
+    @app.get("/v1/responses/{id}")
+    async def stored_response(id: str) -> Response:
+        return Response(store.get(id).body, media_type="application/json")
 
-    @app.post("/v1/images/generations")
-    async def paint(request: Request) -> Response:
-        body = await read_json(request, images.ImagesBody)
-        return await require_model(served.painter, body.model, "--painter").run(body.answer)
+    @app.delete("/v1/responses/{id}")
+    async def delete_response(id: str) -> Json:
+        store.remove(id)
+        return {"id": id, "object": "response", "deleted": True}
+
+
+def _add_pipeline_routes(app: FastAPI, served: Served) -> None:
+    def add(path: str, kind: str, read: Callable[[Request], Awaitable[Any]]) -> None:
+        """What `read` gives has `model`, and `answer(InTurns)`."""
+
+        @app.post(path)
+        async def route(request: Request) -> Response:
+            body, visit = await read(request), visit_of(request)
+            response: Response = await body.answer(InTurns(visit, *await served.use(visit, kind, body.model)))
+            return response
+
+    add("/v1/audio/transcriptions", "transcriber", transcriptions.read_form)
+    add("/v1/audio/speech", "speaker", lambda request: read_json(visit_of(request), speech.SpeechBody))
+    add("/v1/images/generations", "painter", lambda request: read_json(visit_of(request), images.ImagesBody))
+
+
+def _add_status_routes(app: FastAPI, served: Served, metrics: Metrics) -> None:
+    started = int(time.time())
+
+    def described(slot: Slot) -> Json:
+        entry = {"id": slot.name, "object": "model", "created": started, "owned_by": "infermux"}
+        return entry | {"kind": slot.recipe.kind, "aliases": slot.aliases, "loaded": slot.model is not None}
 
     @app.get("/v1/models/{name:path}")
-    async def model(name: str) -> dict[str, Any]:
-        if name not in served.names:
-            raise ApiError(404, f"The model {name!r:.200} is not served.", code="model_not_found")
-        return {"id": name, "object": "model", "created": started, "owned_by": "infermux"}
+    async def model(name: str) -> Json:
+        return described(served.named(name))
 
     @app.get("/v1/models")
-    async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [await model(name) for name in served.names]}
+    async def models() -> Json:
+        return {"object": "list", "data": [described(slot) for slot in served.slots]}
 
-    @app.get("/health")
-    async def health() -> dict[str, str]:
+    @app.api_route("/health", methods=["GET", "HEAD"])
+    async def health() -> Json:
         return {"status": "ok"}
 
     @app.get("/metrics")
@@ -94,4 +118,12 @@ def create_app(served: Served, settings: ServerSettings) -> FastAPI:
         text = prometheus_client.generate_latest(metrics.registry)
         return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
-    return app
+
+async def _respond_to_error(request: Request, error: Exception) -> Response:
+    path = request.scope["path"]
+    if isinstance(error, HTTPException) and error.status_code in (404, 405):
+        routes = (route for route in request.app.routes if isinstance(route, Route))
+        known = ", ".join(f"{min(route.methods or [''])} {route.path_format}" for route in routes)
+        message = f"There is no route {request.method:.10} {path:.200}. The routes are: {known}."
+        error = ApiError(error.status_code, message, code="unknown_route", headers=error.headers)
+    return as_api_error(error).response(path)

@@ -1,15 +1,31 @@
 """Reads a request's parameters. One that a route does not declare is refused by name."""
 
 import codecs
+import functools
 from typing import Annotated, Any, TypeVar
 
+import numpy as np
 import pydantic
 import pydantic_core
-from fastapi import Request
 
 from infermux.server.errors import ApiError
+from infermux.server.visit import Visit
 
 MAX_SCHEMA_DEPTH = 64
+MAX_VALUES = 500_000
+MAX_CONTAINERS = 100_000
+# A smaller body is read in less time than it takes to reach another thread and come back.
+_LIGHT_BYTES = 16 << 10
+_BLOCK_BYTES = 1 << 20
+# About what Python takes for each, once it is parsed.
+_VALUE_BYTES, _CONTAINER_BYTES = 64, 512
+#: Any object may have these, and they cannot change a reply: prefixes are cached unasked.
+_CACHE_HINTS = ("cache_control", "prompt_cache_breakpoint")
+
+T = TypeVar("T")
+# Pydantic would otherwise describe every wrong item, at a kilobyte each.
+Many = Annotated[list[T], pydantic.Field(fail_fast=True)]
+Table = Annotated[dict[str, T], pydantic.Field(fail_fast=True)]
 
 
 class Body(pydantic.BaseModel):
@@ -19,18 +35,45 @@ class Body(pydantic.BaseModel):
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _null_is_unset(cls, given: object) -> object:
-        return {k: v for k, v in given.items() if v is not None} if isinstance(given, dict) else given
+    def _what_counts(cls, given: object) -> object:
+        """`null` is unset, and of unknown parameters only the first is reported."""
+        if not isinstance(given, dict):
+            return given
+        names = _names(cls)
+        others = (k for k, v in given.items() if k not in names and k not in _CACHE_HINTS and v is not None)
+        kept = {key: value for key, value in given.items() if key in names and value is not None}
+        return kept if (unknown := next(others, None)) is None else kept | {unknown: None}
+
+
+class Echoed(Body):
+    """A piece of an earlier reply. Clients send these back with whatever they have added."""
+
+    model_config = pydantic.ConfigDict(extra="ignore")
 
 
 B = TypeVar("B", bound=Body)
 
 
-async def read_json(request: Request, kind: type[B]) -> B:
-    body = (await request.body()).removeprefix(codecs.BOM_UTF8)
+@functools.cache
+def _names(kind: type[Body]) -> set[object]:
+    aliases = (field.validation_alias or name for name, field in kind.model_fields.items())
+    return {name for alias in aliases for name in getattr(alias, "choices", [alias])}
+
+
+async def read_json(visit: Visit, kind: type[B]) -> B:
+    body = visit.body
+    if len(body) <= _LIGHT_BYTES:
+        return _parse(body, kind)
+    visit.hold(await visit.in_turn(lambda: _parsed_size(body)))
+    return await visit.in_turn(lambda: _parse(body, kind))
+
+
+def _parse(body: bytes, kind: type[B]) -> B:
     try:
         # Unlike the standard parser, it refuses endless nesting and halves of surrogate pairs.
-        given = pydantic_core.from_json(body, allow_inf_nan=False, cache_strings=False)
+        given = pydantic_core.from_json(
+            body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False, cache_strings=False
+        )
     except ValueError as error:
         raise ApiError(400, f"The body is not valid JSON in UTF-8: {error}.", code="invalid_json") from None
     if not isinstance(given, dict):
@@ -38,11 +81,28 @@ async def read_json(request: Request, kind: type[B]) -> B:
     return validate(kind, given)
 
 
+def _parsed_size(body: bytes) -> int:
+    """The memory that parsing would take, from the punctuation outside strings. Too much is refused."""
+    codes = np.frombuffer(body.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
+    values = containers = 0
+    in_string = np.False_
+    for start in range(0, len(codes), _BLOCK_BYTES):
+        block = codes[start : start + _BLOCK_BYTES]
+        quoted = np.logical_xor.accumulate(block == ord('"')) ^ in_string
+        outside, in_string = block[~quoted].tobytes(), quoted[-1]
+        values += outside.count(b",") + outside.count(b":")
+        containers += outside.count(b"[") + outside.count(b"{")
+        if values > MAX_VALUES or containers > MAX_CONTAINERS:
+            limits = f"{MAX_VALUES:,} keys and values, or of {MAX_CONTAINERS:,} objects and arrays"
+            raise ApiError(400, f"The body is over the limit of {limits}.", code="invalid_json")
+    return len(body) + values * _VALUE_BYTES + containers * _CONTAINER_BYTES
+
+
 def validate(kind: type[B], given: dict[str, Any]) -> B:
     try:
         return kind.model_validate(given)
     except pydantic.ValidationError as error:
-        problem = error.errors(include_url=False)[0]
+        problem = error.errors(include_url=False, include_input=False)[0]
     param = "".join(f"[{step}]" if isinstance(step, int) else f".{step:.80}" for step in problem["loc"])[1:]
     reason = problem["msg"].removeprefix("Value error, ")
     code, message = {
@@ -53,7 +113,7 @@ def validate(kind: type[B], given: dict[str, Any]) -> B:
     raise ApiError(400, message, code=code, param=param)
 
 
-def _require_shallow(schema: dict[str, Any]) -> dict[str, Any]:
+def require_shallow(schema: dict[str, Any]) -> dict[str, Any]:
     level: list[Any] = [schema]
     for _ in range(MAX_SCHEMA_DEPTH):
         children = (item for node in level for item in (node.values() if isinstance(node, dict) else node))
@@ -62,4 +122,4 @@ def _require_shallow(schema: dict[str, Any]) -> dict[str, Any]:
     raise ValueError(f"its objects and arrays nest deeper than the limit of {MAX_SCHEMA_DEPTH}")
 
 
-Schema = Annotated[dict[str, Any], pydantic.AfterValidator(_require_shallow)]
+Schema = Annotated[dict[str, Any], pydantic.AfterValidator(require_shallow)]

@@ -1,11 +1,10 @@
-"""Every failure in the shape of OpenAI's errors."""
+"""Every failure in the shape of OpenAI's errors, or on Anthropic's routes in that of theirs."""
 
 import json
-import logging
 from collections.abc import Mapping
 from typing import Any
 
-from fastapi import Request, Response
+from fastapi import Response
 from starlette.exceptions import HTTPException
 
 from infermux.contract.errors import (
@@ -16,9 +15,10 @@ from infermux.contract.errors import (
     InputError,
     UnsupportedFeatureError,
 )
+from infermux.server.log import log
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-_log = logging.getLogger("infermux.server")
+_ANTHROPIC_TYPES = {404: "not_found_error", 413: "request_too_large", 500: "api_error", 503: "api_error"}
 
 
 class ApiError(Exception):
@@ -39,8 +39,19 @@ class ApiError(Exception):
             "error": {"message": message, "type": kind, "param": param, "code": code}
         }
 
-    def response(self) -> Response:
-        return Response(json.dumps(self.body), self.status, self._headers, "application/json")
+    @property
+    def for_anthropic(self) -> dict[str, Any]:
+        kind = _ANTHROPIC_TYPES.get(self.status, self.body["error"]["type"])
+        return {"type": "error", "error": self.body["error"] | {"type": kind}}
+
+    def response(self, path: str) -> Response:
+        body = self.for_anthropic if path.startswith("/v1/messages") else self.body
+        return Response(json.dumps(body), self.status, self._headers, "application/json")
+
+
+def busy(limit: str, code: str) -> ApiError:
+    message = f"The server holds its limit of {limit}. Try again shortly."
+    return ApiError(429, message, code=code, headers={"Retry-After": "1"})
 
 
 def unsupported(param: str, remedy: str) -> ApiError:
@@ -56,17 +67,13 @@ def as_api_error(error: Exception) -> ApiError:
             return ApiError(error.status_code, f"{error.detail.rstrip('.')}.", headers=error.headers)
         case ContextOverflowError():
             message = (
-                f"The request needs room for {error.needed} tokens, but the model's maximum context length "
-                f"is {error.limit}. Shorten the input."
+                f"The request needs room for at least {error.needed} tokens, but the model's maximum context "
+                f"length is {error.limit}. Shorten the input."
             )
             return ApiError(400, message, code="context_length_exceeded")
         case ConfigError() | InputError() | UnsupportedFeatureError():
-            return ApiError(400, str(error))
+            return ApiError(400, f"{error!s:.2000}")
         case ClosedError():
             return ApiError(503, "The server is shutting down.")
-    _log.error("A request failed.", exc_info=error)
+    log.error("A request failed.", exc_info=error)
     return ApiError(500, str(error) if isinstance(error, InfermuxError) else "See the server's log.")
-
-
-async def respond_to_error(_: Request, error: Exception) -> Response:
-    return as_api_error(error).response()

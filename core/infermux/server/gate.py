@@ -1,7 +1,9 @@
 """What every request passes: the access checks, the limits, and the watch for a client that has left."""
 
 import asyncio
+import io
 import time
+import traceback
 from contextlib import suppress
 
 from starlette.datastructures import Headers
@@ -10,9 +12,11 @@ from starlette.routing import get_route_path  # type: ignore[attr-defined]
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from infermux.server.access import require_access
-from infermux.server.errors import ApiError, as_api_error
+from infermux.server.errors import ApiError, as_api_error, busy
+from infermux.server.log import log
 from infermux.server.metrics import Metrics
 from infermux.server.settings import ServerSettings
+from infermux.server.visit import SCOPE_KEY, Visit, Workspace
 
 # As nginx logs a client that left before its reply ended.
 _CLIENT_LEFT = 499
@@ -25,17 +29,23 @@ class Gate:
         self._app = app
         self._settings = settings
         self._metrics = metrics
+        self._workspace = Workspace(settings.max_held_bytes)
         self._admitted = 0
         metrics.admitted.set_function(lambda: self._admitted)
+        metrics.held_bytes.set_function(lambda: self._workspace.held_bytes)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         started, reply = time.perf_counter(), _Reply(send, self._settings.client_timeout)
+        path = get_route_path(scope)
+        visit = scope[SCOPE_KEY] = Visit(self._workspace)
         try:
-            require_access(self._settings, get_route_path(scope), Headers(scope=scope))
+            require_access(self._settings, path, Headers(scope=scope))
             if scope["method"] == "POST":
-                await self._admit(scope, receive, reply.send)
+                self._admit(visit)
+                visit.body = await self._read_body(Request(scope, receive), visit)
+                await self._run(scope, visit.body, receive, reply.send)
             else:
                 await self._app(scope, receive, reply.send)
         except ClientDisconnect:
@@ -43,35 +53,45 @@ class Gate:
         except Exception as error:
             if reply.status is not None:
                 raise
-            await as_api_error(error).response()(scope, receive, reply.send)
+            with suppress(ClientDisconnect):
+                await as_api_error(error).response(path)(scope, receive, reply.send)
+            _forget_frames(error)
         finally:
+            visit.end()
             status = reply.status if reply.status and reply.is_complete else _CLIENT_LEFT
-            route = getattr(scope.get("route"), "path", "none")
-            self._metrics.record_request(route, status, time.perf_counter() - started)
+            self._record(scope, visit, status, time.perf_counter() - started)
 
-    async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
-        limit = self._settings.max_sessions + self._settings.max_queue
-        if self._admitted >= limit:
-            message = f"The server holds its limit of {limit} requests. Try again shortly."
-            raise ApiError(429, message, code="queue_full", headers={"Retry-After": "1"})
-        self._admitted += 1
-        try:
-            await self._run(scope, await self._read_body(Request(scope, receive)), receive, send)
-        finally:
+    def _admit(self, visit: Visit) -> None:
+        def leave() -> None:
             self._admitted -= 1
 
-    async def _read_body(self, request: Request) -> bytes:
+        if self._admitted >= (limit := self._settings.max_sessions + self._settings.max_queue):
+            raise busy(f"{limit} requests", "queue_full")
+        self._admitted += 1
+        visit.cleanup.callback(leave)
+
+    async def _read_body(self, request: Request, visit: Visit) -> bytes:
         limit, seconds = self._settings.max_body_bytes, self._settings.client_timeout
-        body, declared = bytearray(), int(request.headers.get("content-length", 0))
+        body, declared = io.BytesIO(), int(request.headers.get("content-length", 0))
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 pieces = request.stream()
-                while max(declared, len(body)) <= limit:
+                while max(declared, body.tell()) <= limit:
                     if not (piece := await anext(pieces, b"")):
-                        return bytes(body)
-                    body += piece
+                        return body.getvalue()
+                    visit.hold(len(piece))
+                    body.write(piece)
                 raise ApiError(413, f"The body is over the limit of {limit:,} bytes.", code="body_too_large")
         raise ApiError(408, f"The body did not arrive in {seconds:g} seconds.")
+
+    def _record(self, scope: Scope, visit: Visit, status: int, seconds: float) -> None:
+        """The route's pattern stands for the path, so that nothing which a client wrote is kept."""
+        route = getattr(scope.get("route"), "path", "none")
+        self._metrics.record_request(route, visit.model, status, seconds)
+        fields = {"status": status, "seconds": f"{seconds:.3f}"}
+        fields |= {"model": visit.model} if visit.model else {}
+        fields |= {f"{kind}_tokens": count for kind, count in visit.tokens.items()}
+        log.info("%.10s %s %s", scope["method"], route, " ".join(f"{k}={v}" for k, v in fields.items()))
 
     async def _run(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
         inbox: asyncio.Queue[Message] = asyncio.Queue()
@@ -87,6 +107,13 @@ class Gate:
             route.cancel()
         if not route.cancelled():
             route.result()
+
+
+def _forget_frames(error: BaseException | None) -> None:
+    """A traceback through futures is a cycle, which would keep a refused body until the next collection."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
 
 
 class _Reply:

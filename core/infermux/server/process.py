@@ -1,9 +1,11 @@
 """One server process: its socket, and uvicorn until a signal."""
 
+import asyncio
 import socket
 
 import uvicorn
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from infermux.contract.errors import ConfigError
 from infermux.server.settings import ServerSettings
@@ -28,10 +30,47 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
+class _Connection(H11Protocol):
+    """Drops a client that stalls between requests: in sending its headers, or in reading a reply's end."""
+
+    patience: float
+    _watch: asyncio.TimerHandle
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._await_request()
+
+    def on_response_complete(self) -> None:
+        self._watch.cancel()
+        self._await_request()
+        super().on_response_complete()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._watch.cancel()
+        super().connection_lost(exc)
+
+    def _await_request(self) -> None:
+        def check() -> None:
+            if self.cycle is not answered:
+                return
+            if self.transport.get_write_buffer_size() < unsent:
+                self._await_request()
+            else:
+                self.transport.abort()
+
+        answered, unsent = self.cycle, self.transport.get_write_buffer_size()
+        self._watch = self.loop.call_later(self.patience, check)
+
+
 def run(app: ASGIApp, listener: socket.socket, settings: ServerSettings) -> None:
     """On SIGTERM or Ctrl-C it stops accepting, lets admitted requests end, and raises the signal again."""
+
+    class Connection(_Connection):
+        patience = settings.client_timeout
+
     config = uvicorn.Config(
         app,
+        http=Connection,
         log_level="warning",
         access_log=False,
         ws="none",

@@ -37,7 +37,7 @@ def build(arguments: Mapping[str, Any]) -> Any:
 
     def load_replica() -> FastAPI:
         models = ExitStack()
-        app = create_app(models.enter_context(load_served(config, settings.name)), settings)
+        app = create_app(models.enter_context(load_served(config, settings.name, None, settings)), settings)
         app.state.models = models  # They live as long as the replica's process.
         return app
 

@@ -10,7 +10,7 @@ from pydantic import Field, field_validator
 
 from infermux.pipelines.diffusion import Painter
 from infermux.server.bodies import Body
-from infermux.server.served import Checkpoint
+from infermux.server.pipelines import Checkpoint, InTurns
 
 MAX_PIXELS = 1024 * 1024
 
@@ -41,7 +41,10 @@ class ImagesBody(Body):
             raise ValueError(f"it is over the limit of {MAX_PIXELS:,} pixels")
         return size
 
-    def answer(self, painter: Painter, checkpoint: Checkpoint) -> Response:
+    async def answer(self, painter: InTurns) -> Response:
+        return await painter.run(self._paint)
+
+    def _paint(self, painter: Painter, checkpoint: Checkpoint) -> Response:
         options = self.model_dump(include={"negative_prompt", "steps", "guidance"}, exclude_none=True)
         size, seed, images = None if self.size == "auto" else self.size, self.seed, []
         for _ in range(self.n):

@@ -11,7 +11,7 @@ from starlette.datastructures import UploadFile
 from infermux.pipelines.whisper import Transcriber
 from infermux.server.bodies import Body, validate
 from infermux.server.errors import ApiError
-from infermux.server.served import Checkpoint
+from infermux.server.pipelines import Checkpoint, InTurns
 
 
 @attrs.frozen
@@ -35,7 +35,10 @@ class TranscriptionBody(Body):
     stream: Literal["false", "False"] = "false"
     chunking_strategy: Literal["auto"] = "auto"
 
-    def answer(self, transcriber: Transcriber, checkpoint: Checkpoint) -> Response:
+    async def answer(self, transcriber: InTurns) -> Response:
+        return await transcriber.run(self._transcribe)
+
+    def _transcribe(self, transcriber: Transcriber, checkpoint: Checkpoint) -> Response:
         wants_words = "word" in self.timestamp_granularities
         result = transcriber.transcribe(
             self.file,

@@ -1,0 +1,1 @@
+"""What the text routes share. Each protocol is a translation to one `TextRequest`."""
