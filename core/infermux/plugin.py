@@ -35,6 +35,8 @@ from infermux.contract.operations import (
     Activation,
     Architecture,
     Attention,
+    BlockFormat,
+    Blocks,
     Function,
     LayerNorm,
     Linear,
@@ -42,6 +44,7 @@ from infermux.contract.operations import (
     MoreOperations,
     Norm,
     Operations,
+    StoredBlocks,
     require_handled,
 )
 from infermux.contract.protocols import Engine, Floats, Progress, Session, Tokenizer
@@ -97,6 +100,8 @@ __all__ = [
     "BackendUnavailableError",
     "BaseEngine",
     "BaseSession",
+    "BlockFormat",
+    "Blocks",
     "Cache",
     "CacheFullError",
     "CacheSpec",
@@ -152,6 +157,7 @@ __all__ = [
     "SessionOptions",
     "Step",
     "Store",
+    "StoredBlocks",
     "TextAssets",
     "TokenLogprob",
     "Tokenizer",

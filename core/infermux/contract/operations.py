@@ -4,6 +4,8 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Literal, Protocol, TypeVar
 
 import attrs
+import numpy as np
+from numpy.typing import NDArray
 
 from infermux.contract.errors import UnsupportedFeatureError
 from infermux.contract.protocols import Floats
@@ -31,6 +33,37 @@ DENSE_OPERATIONS = BASIC_OPERATIONS | {
 
 
 @attrs.frozen(kw_only=True)
+class BlockFormat:
+    """How a file has quantised a matrix. GGUF's Q8_0 is 8 bits in groups of 32, and its Q4_K has offsets."""
+
+    #: Codes lie from `-2 ** (bits - 1)` to `2 ** (bits - 1) - 1`.
+    bits: int
+    #: This many neighbours in a row share a scale. It divides the row's length.
+    group_size: int
+    has_offsets: bool = False
+
+
+@attrs.frozen(kw_only=True)
+class Blocks:
+    """A matrix as its file has it. A weight is its code times its group's scale, plus the group's offset."""
+
+    #: `[rows, groups, group size]`
+    codes: NDArray[np.int8]
+    #: `[rows, groups]`. A scale may be negative or zero.
+    scales: Floats
+    #: `[rows, groups]`, where the format has them.
+    offsets: Floats | None = None
+
+
+@attrs.frozen(kw_only=True)
+class StoredBlocks:
+    """The way to a matrix's `Blocks`. A backend with a kernel for the format need not round it again."""
+
+    format: BlockFormat
+    load: Callable[[], Blocks]
+
+
+@attrs.frozen(kw_only=True)
 class Matrix:
     """Weights `[outputs, inputs]`, read only when asked for. Tied weights share a name."""
 
@@ -39,6 +72,8 @@ class Matrix:
     load: Callable[[], Floats]
     #: Errors here cost the most accuracy, so int4 keeps this matrix at 8 bits.
     sensitive: bool = False
+    #: Set where the file is quantised and `weights` is `auto`. They hold the same values as `load` gives.
+    blocks: StoredBlocks | None = None
 
 
 @attrs.frozen(kw_only=True)
@@ -157,13 +192,17 @@ class Architecture(Protocol):
     @property
     def max_positions(self) -> int: ...
 
+    @property
+    def block_formats(self) -> Collection[BlockFormat]:
+        """Those of the matrices that have `blocks`."""
+
     def build(self, operations: Operations[T]) -> T:
         """Apply `operations` from the embedding to the logits."""
 
     def spread(self) -> "Architecture | None":
         """The same function with few outliers among its activations, which suits rounding them to 8 bits.
 
-        It ties no weights. `None` with adapters, images, or norms after each block.
+        It ties no weights, and keeps no blocks. `None` with adapters, images, or norms after each block.
         """
 
 

@@ -9,7 +9,14 @@ import numpy as np
 
 from infermux.contract.model import graph
 from infermux.contract.model.graph import Rope, Value
-from infermux.contract.operations import Activation, Attention, LayerNorm, MoreOperations, Operations
+from infermux.contract.operations import (
+    Activation,
+    Attention,
+    BlockFormat,
+    LayerNorm,
+    MoreOperations,
+    Operations,
+)
 from infermux.contract.protocols import Floats
 from infermux.models.graph.rows import whole_rows_first
 from infermux.models.graph.spread_stream import spread_stream
@@ -27,6 +34,10 @@ class GraphArchitecture:
     @property
     def vocab_size(self) -> int:
         return self._logits.width
+
+    @property
+    def block_formats(self) -> set[BlockFormat]:
+        return self._weights.block_formats()
 
     def build(self, operations: Operations[T]) -> T:
         more = cast(MoreOperations[T], operations)  # The backend has stated all that this graph needs.

@@ -9,7 +9,7 @@ import numpy as np
 
 from infermux.contract.errors import ModelError
 from infermux.contract.model.graph import Embed, Normalize, Project, Tensor, Value
-from infermux.contract.operations import Linear, Matrix, Norm
+from infermux.contract.operations import BlockFormat, Blocks, Linear, Matrix, Norm, StoredBlocks
 from infermux.contract.protocols import Floats
 from infermux.models.spreading import spread_weights
 
@@ -34,10 +34,24 @@ class Tensors(Protocol):
         """A new array of finite float32 values."""
 
 
+class BlockTensors(Protocol):
+    """The same tensors as their file has quantised them."""
+
+    def block_format(self, name: str) -> BlockFormat | None: ...
+
+    def read_blocks(self, name: str, rows: slice) -> Blocks: ...
+
+
 class Weights:
-    def __init__(self, result: Value, tensors: Tensors, stored_as: Mapping[str, Sequence[str]]) -> None:
+    def __init__(
+        self,
+        result: Value,
+        tensors: Tensors,
+        stored_as: Mapping[str, Sequence[str]],
+        blocks: BlockTensors | None = None,
+    ) -> None:
         """Refuses a checkpoint that does not hold just what the graph calls for."""
-        self._tensors, self._stored_as = tensors, stored_as
+        self._tensors, self._stored_as, self._blocks = tensors, stored_as, blocks
         operations = [value.operation for value in result.history()]
         self._names = {tensor: self._find(tensor.name) for x in operations for tensor in x.tensors()}
         for head in operations:
@@ -46,6 +60,12 @@ class Weights:
         for tensor, name in self._names.items():
             tensors.require(name, tensor.shape)
         self._refuse_unused()
+
+    def block_format(self, tensor: Tensor) -> BlockFormat | None:
+        return self._blocks.block_format(self._names[tensor]) if self._blocks else None
+
+    def block_formats(self) -> set[BlockFormat]:
+        return {form for tensor in self._names if (form := self.block_format(tensor))}
 
     def array(self, tensor: Tensor | None, size: int, if_none: float) -> Floats:
         return self._tensors.read(self._names[tensor]) if tensor else np.full(size, if_none, np.float32)
@@ -60,11 +80,14 @@ class Weights:
             return spread_weights(values) if embed.is_spread else values
 
         name, (rows, width) = embed.table.name + ", spread" * embed.is_spread, embed.table.shape
-        return Matrix(name=name, shape=(rows, width), load=load, sensitive=True)
+        blocks = None if embed.is_spread else self._stacked_blocks([(embed.table, 1)])
+        return Matrix(name=name, shape=(rows, width), load=load, sensitive=True, blocks=blocks)
 
     def linear(self, project: Project) -> Linear:
+        parts = [(module.weight, module.gain) for module in project.modules]
+
         def load() -> Floats:
-            values = self._stacked([(module.weight, module.gain) for module in project.modules])
+            values = self._stacked(parts)
             if project.reads_spread:
                 values *= self.norm(project.reads_spread, project.shape[1]).weight
                 values = spread_weights(values)
@@ -78,7 +101,8 @@ class Weights:
                 [self.array(m.bias, m.outputs, 0) * np.float32(m.gain) for m in project.modules]
             )
             bias = spread_weights(bias[None])[0] if project.writes_spread else bias
-        weight = Matrix(name=name, shape=project.shape, load=load, sensitive=project.sensitive)
+        blocks = None if project.reads_spread or project.writes_spread else self._stacked_blocks(parts)
+        weight = Matrix(name=name, shape=project.shape, load=load, sensitive=project.sensitive, blocks=blocks)
         return Linear(weight=weight, bias=bias, lora_rank=project.lora_rank)
 
     def _stacked(self, parts: Sequence[tuple[Tensor, float]]) -> Floats:
@@ -90,6 +114,27 @@ class Weights:
                 np.multiply(self._tensors.read(self._names[tensor], rows), np.float32(gain), out=rest[rows])
             rest = rest[tensor.shape[0] :]
         return values
+
+    def _stacked_blocks(self, parts: Sequence[tuple[Tensor, float]]) -> StoredBlocks | None:
+        """As `_stacked`, if the parts have one format."""
+        form, *others = {self.block_format(tensor) for tensor, _ in parts}
+        if (source := self._blocks) is None or form is None or others:
+            return None
+
+        def load() -> Blocks:
+            bands = [
+                (source.read_blocks(self._names[tensor], rows), np.float32(gain))
+                for tensor, gain in parts
+                for rows in _bands(tensor)
+            ]
+            offsets = [band.offsets * gain for band, gain in bands if band.offsets is not None]
+            return Blocks(
+                codes=np.concatenate([band.codes for band, _ in bands]),
+                scales=np.concatenate([band.scales * gain for band, gain in bands]),
+                offsets=np.concatenate(offsets) if offsets else None,
+            )
+
+        return StoredBlocks(format=form, load=load)
 
     def _find(self, name: str) -> str:
         names = [
