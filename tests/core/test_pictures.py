@@ -92,6 +92,26 @@ def test_a_colour_profile_is_applied_unless_it_is_broken():
         assert read_picture(saved(COLOURS, icc_profile=profile)) == read_picture(COLOURS)
 
 
+def chunk(name, data):
+    return struct.pack(">I", len(data)) + name + data + struct.pack(">I", zlib.crc32(name + data))
+
+
+@pytest.mark.parametrize(
+    "metadata",
+    [
+        chunk(b"tEXt", b"Comment\0text")[:-1] + b"?",
+        chunk(b"zTXt", b"workflow\0\0" + zlib.compress(bytes(3 << 20))),
+        chunk(b"iCCP", b"profile\0\7damaged"),
+        chunk(b"pHYs", b"\1"),
+        chunk(b"eXIf", b"MM\0*\xff\xff\xff\xff"),
+    ],
+    ids=["checksum", "huge", "profile", "short", "exif"],
+)
+def test_bad_metadata_does_not_hide_a_picture(metadata):
+    file = saved(COLOURS)
+    assert read_picture(file[:33] + metadata + file[33:]) == read_picture(COLOURS)
+
+
 def claiming(width, height):
     """A PNG whose header states that size."""
     file = saved(GREY)

@@ -12,6 +12,7 @@ import soundfile
 import infermux
 from infermux import ClosedError, ConfigError, InputError, ModelError, UnsupportedFeatureError
 from infermux.pipelines.speech import Text2SpeechPerfMetrics
+from infermux.pipelines.speech.markdown import spoken_words
 from infermux.pipelines.speech.sentences import sentences
 from infermux_conformance.voice import SAMPLE_RATE, heard, write_voice
 
@@ -70,6 +71,33 @@ def test_a_blank_line_or_a_lists_item_ends_a_sentence_and_a_line_break_does_not(
     text = "A title\r\n\r\nOne\r\nline:\n1. Tea\n2. Milk\n- Jam"
     expected = ["A title", "One line:", "1. Tea", "2. Milk", "- Jam"]
     assert list(sentences([text])) == list(sentences(text)) == expected
+
+
+@pytest.mark.parametrize(
+    ("markdown", "expected"),
+    [
+        ("## Two *good* ideas\nRead **this**. Then `that`.", ["Two good ideas", "Read this.", "Then that."]),
+        (
+            "- One [link](http://a.b/c)\n* [x] Done\n\n---\n> Said &amp; so.",
+            ["One link", "Done", "Said & so."],
+        ),
+        ("Run it:\n```py\nprint(1)\n# more\n```\nSee?", ["Run it:", "See?"]),
+        ("| A | B |\n|---|--:|\n| 1 | **2** |", ["A, B", "1, 2"]),
+        (
+            "**It is late. Go now.** So 2 * 3 is snake_case.",
+            ["It is late.", "Go now.", "So 2 * 3 is snake_case."],
+        ),
+    ],
+)
+def test_markdown_is_spoken_as_its_words(markdown, expected):
+    for pieces in ([markdown], markdown):
+        assert list(sentences(spoken_words(pieces))) == expected
+
+
+def test_markdown_is_spoken_before_its_line_ends(speaker):
+    pieces = iter(["# Hi\n**Hello**, world. Is", " it late? No", "!"])
+    stream = speaker.stream(pieces, markdown=True)
+    assert [next(stream).text, next(stream).text, next(pieces)] == ["Hi", "Hello, world.", "!"]
 
 
 def test_a_stream_takes_only_the_text_that_it_needs(speaker):

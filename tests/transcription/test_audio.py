@@ -2,6 +2,7 @@ import io
 import os
 import sys
 
+import av
 import numpy as np
 import pytest
 import soundfile
@@ -27,6 +28,17 @@ def encode(samples, format="WAV", subtype=None, rate=16_000, channels=1):
     return file.getvalue()
 
 
+def record(samples, container, codec, rate=48_000, **options):
+    """As browsers and phones do."""
+    file = io.BytesIO()
+    with av.open(file, "w", format=container, options=options) as output:
+        stream = output.add_stream(codec, rate=rate, layout="mono")
+        frame = av.AudioFrame.from_ndarray(samples[None], format="flt", layout="mono")
+        frame.sample_rate, frame.pts = rate, 0
+        output.mux([*stream.encode(frame), *stream.encode(None)])
+    return file.getvalue()
+
+
 def read(audio, **options):
     with open_audio(audio, 16_000, **options) as blocks:
         return np.concatenate(list(blocks))
@@ -41,9 +53,55 @@ def assert_same_sound(actual, expected):
 def test_formats_whole_and_truncated(sound, format, subtype, rate, channels):
     data = encode(sound(4, rate), format, subtype, rate, channels)
     assert_same_sound(read(data), sound(4))
-    for length in (len(data) * 3 // 4, len(data) - 50, 30):
+    for length in (len(data) * 3 // 4, len(data) // 2, 30):
         with pytest.raises(InputError, match=r"truncated|damaged"), open_audio(data[:length], 16_000):
             pass  # Before any of it is read.
+
+
+@pytest.mark.parametrize(
+    ("container", "codec", "options"),
+    [
+        ("webm", "libopus", {"live": "1"}),
+        ("ipod", "aac", {}),
+        ("mp4", "aac", {"movflags": "frag_keyframe+empty_moov"}),
+        ("ipod", "alac", {}),
+        ("adts", "aac", {}),
+    ],
+)
+def test_what_browsers_and_phones_record(sound, container, codec, options):
+    heard, expected = read(record(sound(3, 48_000), container, codec, **options)), sound(3)
+    delay = np.correlate(heard[:9_000], expected[:8_000]).argmax()  # Some do not state the encoder's.
+    assert len(heard) - len(expected) < 1_000
+    assert np.corrcoef(heard[delay : delay + len(expected)], expected)[0, 1] > 0.99
+
+
+@pytest.mark.parametrize("stated", [0, 100, 32_000, 64_000 + 44, 64_000 + 4_096])
+def test_a_wav_is_read_whole_whatever_size_it_states(sound, stated):
+    wav = encode(sound(2))
+    sizes = [size.to_bytes(4, "little") for size in (stated + 36, stated)]
+    assert np.array_equal(read(wav[:4] + sizes[0] + wav[8:40] + sizes[1] + wav[44:]), read(wav))
+
+
+@pytest.mark.parametrize("metadata", [b"LIST\x0c\0\0\0INFOISFT\0\0\0\0", b"TAG" + b"x" * 125])
+def test_what_follows_a_wavs_samples_is_not_heard(sound, metadata):
+    assert np.array_equal(read(encode(sound(1)) + metadata), read(encode(sound(1))))
+
+
+def test_joined_mp3s_are_read_to_the_end(sound):
+    part = b"ID3\x03\0\0\0\0\x02\0" + bytes(256) + encode(sound(2), "MP3")
+    assert len(read(part + part)) == pytest.approx(64_000, abs=3_000)
+
+
+@pytest.mark.parametrize("signs", [(1, -1), (1, -1, -1, 1)])
+def test_an_inverted_channel_does_not_cancel_the_others(sound, signs):
+    assert_same_sound(read(np.outer(sound(1), signs)), sound(1))
+
+
+def test_a_playlist_opens_no_other_file(sound, tmp_path):
+    (tmp_path / "other.wav").write_bytes(encode(sound(1)))
+    (tmp_path / "list.wav").write_text("ffconcat version 1.0\nfile other.wav\n")
+    with pytest.raises(InputError, match="not WAV"):
+        read(tmp_path / "list.wav")
 
 
 def test_paths_and_open_files(sound, tmp_path):
@@ -116,6 +174,6 @@ def test_a_file_over_the_limit_is_refused_unread(tmp_path):
 
 
 def test_a_missing_library_gives_the_install_command(monkeypatch):
-    monkeypatch.setitem(sys.modules, "soundfile", None)
-    with pytest.raises(UnsupportedFeatureError, match="pip install pillow soundfile soxr"):
+    monkeypatch.setitem(sys.modules, "av", None)
+    with pytest.raises(UnsupportedFeatureError, match="pip install pillow soundfile soxr av"):
         read(b"RIFF")

@@ -77,6 +77,15 @@ def test_language_and_task_make_the_prompt(transcriber, sound, spelling):
     assert seen[0] == transcriber.tokenizer.encode("<|startoftranscript|><|de|><|translate|>")
 
 
+def test_a_prompt_comes_before_each_window_and_stays_out_of_the_text(transcriber, sound):
+    plain = transcriber.transcribe(sound(1), "en")
+    guided, long = (transcriber.transcribe(sound(1), "en", prompt=text) for text in ("b", "b " * 100_000))
+    added = guided.metrics.num_input_tokens - plain.metrics.num_input_tokens
+    assert added == 1 + len(transcriber.tokenizer.encode(" b"))
+    assert plain.token_ids != long.token_ids
+    assert transcriber.transcribe(sound(1), "en", prompt=" ").token_ids == plain.token_ids
+
+
 def test_a_streamers_exception_ends_the_call(transcriber, sound):
     ends = []
     streamer = WhisperTextStreamer(

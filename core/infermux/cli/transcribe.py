@@ -13,7 +13,7 @@ from typing import Annotated, BinaryIO
 import typer
 
 from infermux.cli.flags import JsonFlag, StatsFlag, with_pipeline_settings
-from infermux.cli.terminal import note, open_pipeline, show
+from infermux.cli.terminal import note, open_pipeline, show, utf8_text
 from infermux.contract.errors import ConfigError, InputError, reraised_as
 from infermux.contract.files import require_output_file
 from infermux.loading.config import Config
@@ -41,6 +41,7 @@ def transcribe(
     config: Config,
     language: Annotated[str | None, typer.Option(help="A code such as de. Default: detected.")] = None,
     task: Annotated[Task, typer.Option(help="translate writes English.")] = Task.TRANSCRIBE,
+    prompt: Annotated[str | None, typer.Option(help="Text that guides names and style.")] = None,
     word_timestamps: Annotated[bool, typer.Option("--word-timestamps", help="Time words, in JSON.")] = False,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Write to this file.")] = None,
     format: Annotated[
@@ -69,7 +70,9 @@ def transcribe(
                 if live
                 else None
             )
-            transcript = transcriber.transcribe(audio, language, task.value, word_timestamps, streamer)
+            transcript = transcriber.transcribe(
+                audio, language, task.value, word_timestamps, streamer, prompt=prompt and utf8_text(prompt)
+            )
     if output:
         with reraised_as(InputError, f"Cannot write {output}"):
             output.write_text(_render(transcript, format, transcriber), encoding="utf-8")

@@ -13,5 +13,5 @@ def require_library(name: str) -> Any:
     except (ImportError, OSError) as error:  # OSError: its shared library is missing.
         raise UnsupportedFeatureError(
             f"Recordings and pictures need {name}, which cannot be imported ({error}). "
-            "Install the media extra, or run: pip install pillow soundfile soxr"
+            "Install the media extra, or run: pip install pillow soundfile soxr av"
         ) from error

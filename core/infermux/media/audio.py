@@ -25,6 +25,7 @@ _MOST_CHANNELS = 256
 _BLOCK_SAMPLES = 1 << 16
 # Full scale is 1. This lets through samples on a 32-bit integer's scale, and keeps their squares finite.
 _LOUDEST = 2.0**32
+_OPPOSED_CORRELATION = -0.5
 
 
 @contextmanager
@@ -35,8 +36,8 @@ def open_audio(audio: Audio, rate: int, *, sample_rate: int | None = None) -> It
             if sample_rate is not None:
                 raise InputError("sample_rate is for samples: a file states its own. Leave it out.")
             file, name = _open_file(audio, stack)
-            sound, frames = stack.enter_context(open_sound(file, name))
-            sample_rate, blocks = sound.samplerate, _file_blocks(sound)
+            sound = stack.enter_context(open_sound(file, name))
+            sample_rate, frames, blocks = sound.rate, round(sound.seconds * sound.rate), sound.blocks
         else:
             samples, name = _as_samples(audio), "The recording"
             sample_rate = rate if sample_rate is None else sample_rate
@@ -47,7 +48,7 @@ def open_audio(audio: Audio, rate: int, *, sample_rate: int | None = None) -> It
                 f"{_RATES[0]:,} to {_RATES[-1]:,} Hz."
             )
         hertz = round(float(sample_rate))
-        _require_within_limit(frames or 0, hertz, name)
+        _require_within_limit(frames, hertz, name)
         mono = _checked_mono(blocks, hertz, name)
         yield mono if hertz == rate else _resampled(mono, hertz, rate)
 
@@ -67,11 +68,6 @@ def _open_file(audio: Any, stack: ExitStack) -> tuple[BinaryIO, str]:
         if path.exists() and not path.is_file():  # Opening a pipe could wait for ever.
             raise InputError(f"{path} is a folder, a pipe or a device. Give an audio file.")
         return stack.enter_context(path.open("rb")), str(path)
-
-
-def _file_blocks(sound: Any) -> Iterator[Floats]:
-    while len(block := sound.read(_BLOCK_SAMPLES // sound.channels, dtype="float32", always_2d=True)):
-        yield block
 
 
 def _as_samples(audio: Any) -> NDArray[Any]:
@@ -107,9 +103,22 @@ def _checked_mono(blocks: Iterable[Floats], rate: int, name: str) -> Iterator[Fl
             raise InputError(f"{name} has NaN, infinite or huge samples. They should lie from -1 to 1.")
         frames += len(block)
         _require_within_limit(frames, rate, name)
-        yield block.mean(axis=1)
+        yield _mixed(block)
     if not frames:
         raise InputError(f"{name} is empty: it holds no samples.")
+
+
+def _mixed(block: Floats) -> Floats:
+    """The mean of the channels. An inverted one would cancel the rest, so it is turned."""
+    if block.shape[1] == 1:
+        return block[:, 0]
+    centred = np.ascontiguousarray(block.T, np.float64)
+    centred -= centred.mean(axis=1, keepdims=True)
+    levels = np.sqrt(np.einsum("cf,cf->c", centred, centred))
+    agreement = np.einsum("cf,f->c", centred, centred[levels.argmax()])
+    opposed = agreement < _OPPOSED_CORRELATION * levels * levels.max()
+    mono: Floats = np.where(opposed == opposed[0], block, -block).mean(axis=1)
+    return mono
 
 
 def _require_within_limit(frames: int, rate: int, name: str) -> None:

@@ -1,46 +1,68 @@
-"""Opens an audio file with libsndfile, which by itself reads part of a damaged one without a word."""
+"""Decodes a file's audio with FFmpeg's libraries: all that is there, whatever its header says."""
 
+import itertools
 import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO
 
-from infermux.contract.errors import InputError
-from infermux.media import require_library
+import attrs
+import numpy as np
 
-_UNKNOWN_FRAMES = 2**63 - 1
-# A program that writes to a pipe cannot go back for the size, and puts one near 2 or 4 GiB.
-_PLACEHOLDER_BYTES = 0x7F000000
-_SHORT_CHUNK = re.compile(r"(?m)^ *(?:data|SSND|Riff size) : (\d+) \(should be (\d+)\)")
-_LONGEST_OGG_PAGE = 65_307
-# The highest bit rate over the lowest.
-_MP3_RATE_RANGE = 40
+from infermux.contract.errors import InputError
+from infermux.contract.protocols import Floats
+from infermux.media import require_library
+from infermux.media.audio_headers import ends_inside_an_ogg_page, read_wav_length, stated_mp3_bytes
+
+# FFmpeg knows more, but playlists and the like make it open other files and addresses.
+_CONTAINERS = "wav,w64,aiff,au,caf,flac,mp3,ogg,matroska,mov,aac,amr,asf,avi,mpegts,nistsphere"
+_NAMES = "WAV, FLAC, MP3 or Ogg, nor WebM, M4A, AAC, AIFF or a video with sound"
+# Recorders misstate a length by a header or a buffer. With more than this missing, words are.
+_SPARE_SECONDS = 0.25
+_MOST_DAMAGED_SHARE = 0.1
+_BLOCK_SAMPLES = 1 << 16
+
+
+@attrs.frozen(kw_only=True)
+class Sound:
+    rate: int
+    seconds: float
+    #: Each `[frames, channels]`.
+    blocks: Iterator[Floats]
 
 
 @contextmanager
-def open_sound(file: BinaryIO, name: str) -> Iterator[tuple[Any, int | None]]:
-    """A `soundfile.SoundFile` to read once from its start, and about how many frames it has, if it says."""
-    soundfile = require_library("soundfile")
-
-    class Sequential(soundfile.SoundFile):  # type: ignore[misc, name-defined]
-        def seekable(self) -> bool:
-            return False  # Or soundfile seeks after each read, and MP3 frames lose their bit reservoir.
-
+def open_sound(file: BinaryIO, name: str) -> Iterator[Sound]:
+    av = require_library("av")
     size = file.seek(0, os.SEEK_END)
     if not size:
         raise InputError(f"{name} is empty.")
+    wav = read_wav_length(file, size)
+    options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
+    if wav and wav.is_understated:
+        options["ignore_length"] = "1"
+
+    def open_container() -> Any:
+        return av.open(_Bytes(file, size), "r", container_options=options, metadata_errors="ignore")
+
     try:
-        with soundfile.SoundFile(_Bytes(file)) as sound:
-            frames = None if sound.frames == _UNKNOWN_FRAMES else sound.frames
-            is_estimate = sound.format == "MP3" and not _stated_mp3_bytes(file)
-            if _is_truncated(sound, file, size):
-                raise InputError(f"{name} is truncated: it ends in the middle of its audio. Copy it again.")
-        with Sequential(_Overstated(file, size) if is_estimate else _Bytes(file)) as sound:
-            yield sound, frames
-    except soundfile.LibsndfileError as error:
-        raise InputError(  # Not its message, which for a bad MP3 says that the file does not exist.
-            f"{name} is truncated or damaged, or is not WAV, FLAC, MP3 or Ogg audio. "
+        with open_container() as container:
+            stream = _audio_stream(container, name)
+            rate, stated = stream.rate, _stated_seconds(container, stream)
+            seconds = _seconds_present(container, stream)
+        missing = wav.missing_seconds if wav else stated - seconds
+        missing = max(missing, seconds * (stated_mp3_bytes(file) / size - 1))
+        if missing > _SPARE_SECONDS or ends_inside_an_ogg_page(file, size):
+            raise InputError(
+                f"{name} is truncated: it ends in the middle of its audio. Copy it again, or keep what is "
+                "there with: ffmpeg -i FILE audio.flac"
+            )
+        with open_container() as container:
+            frames = _frames(container, _audio_stream(container, name), name)
+            yield Sound(rate=rate, seconds=seconds, blocks=_blocks(frames, rate))
+    except (av.FFmpegError, EOFError) as error:
+        raise InputError(
+            f"{name} is truncated or damaged, or is not {_NAMES}. "
             "Convert other formats first, as with: ffmpeg -i FILE audio.flac"
         ) from error
 
@@ -48,57 +70,64 @@ def open_sound(file: BinaryIO, name: str) -> Iterator[tuple[Any, int | None]]:
 class _Bytes:
     """A file from its start and without its name, so that only its content decides the format."""
 
-    def __init__(self, file: BinaryIO) -> None:
-        self.read, self.seek, self.tell = file.read, file.seek, file.tell
-        file.seek(0)
-
-
-class _Overstated:
-    """An MP3 that states no length. libsndfile stops at an estimate from its size and first frame."""
-
     def __init__(self, file: BinaryIO, size: int) -> None:
-        self._file, self._size, self.tell = file, size, file.tell
+        self._file, self._size, self.read, self.tell = file, size, file.read, file.tell
         file.seek(0)
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        return self._file.seek(offset + _MP3_RATE_RANGE * self._size * (whence == os.SEEK_END), whence)
-
-    def read(self, count: int) -> bytes:
-        # The decoder looks for a tag at the pretended end, and stops at the real one.
-        return bytes(count) if self.tell() > self._size else self._file.read(count)
+        """A damaged header may point anywhere."""
+        origin = {os.SEEK_SET: 0, os.SEEK_CUR: self.tell(), os.SEEK_END: self._size}[whence]
+        return self._file.seek(min(max(origin + offset, 0), self._size))
 
 
-def _is_truncated(sound: Any, file: BinaryIO, size: int) -> bool:
-    if sound.format == "MP3":
-        return _stated_mp3_bytes(file) > size
-    if sound.format == "OGG":
-        return _ends_inside_a_page(file, size)
-    if sound.format == "FLAC":
-        return 0 < sound.frames < _UNKNOWN_FRAMES and not _reaches_last_frame(sound)
-    sizes = _SHORT_CHUNK.findall(sound.extra_info)
-    return any(int(found) < int(stated) < _PLACEHOLDER_BYTES for stated, found in sizes)
+def _audio_stream(container: Any, name: str) -> Any:
+    if not container.streams.audio:
+        raise InputError(f"{name} has no audio track.")
+    if (stream := container.streams.best("audio")) is None or stream.codec_context is None:
+        raise InputError(f"{name} is damaged, or its audio has a codec that FFmpeg cannot decode.")
+    return stream
 
 
-def _reaches_last_frame(sound: Any) -> bool:
-    try:
-        sound.seek(sound.frames - 1)
-    except RuntimeError:
-        return False
-    return True
+def _stated_seconds(container: Any, stream: Any) -> float:
+    """0 where the file states none, and FFmpeg could only guess from the bit rate."""
+    is_stated = container.format.name.partition(",")[0] in ("flac", "aiff", "mov")
+    return float(stream.duration * stream.time_base) if is_stated and stream.duration else 0.0
 
 
-def _stated_mp3_bytes(file: BinaryIO) -> int:
-    """From the first frame's Xing header, after any ID3 tag. 0 if there is none."""
-    file.seek(0)
-    tag = file.read(10)
-    file.seek(10 + sum(byte << 7 * (3 - i) for i, byte in enumerate(tag[6:])) if tag[:3] == b"ID3" else 0)
-    header = re.search(rb"(?s)(?:Xing|Info)\0\0\0[\x03\x07\x0b\x0f].{4}(.{4})", file.read(64))
-    return int.from_bytes(header[1]) if header else 0
+def _seconds_present(container: Any, stream: Any) -> float:
+    """From the packets, which is far quicker than decoding them."""
+    ticks = end = 0
+    for packet in container.demux(stream):
+        ticks += packet.duration or 0
+        end = max(end, (packet.pts or 0) - (stream.start_time or 0))
+    # A track in MP4 may have gaps, which its stated length counts.
+    return float((max(ticks, end) if container.format.name.startswith("mov") else ticks) * stream.time_base)
 
 
-def _ends_inside_a_page(file: BinaryIO, size: int) -> bool:
-    file.seek(max(0, size - _LONGEST_OGG_PAGE))
-    _, mark, rest = file.read().rpartition(b"OggS\0")
-    page, header = mark + rest, 27
-    segments = page[header - 1] if len(page) >= header else 0
-    return bool(mark) and len(page) < header + segments + sum(page[header : header + segments])
+def _frames(container: Any, stream: Any, name: str) -> Iterator[Any]:
+    """A player skips a packet that it cannot decode, such as the tag between two joined MP3s."""
+    packets = damaged = 0
+    for packet in container.demux(stream):
+        packets += 1
+        try:
+            yield from packet.decode()
+        except require_library("av").InvalidDataError:
+            damaged += 1
+    if damaged > max(1, _MOST_DAMAGED_SHARE * packets):
+        raise InputError(f"{name} is damaged: {damaged} of its {packets} packets cannot be decoded.")
+
+
+def _blocks(frames: Iterator[Any], rate: int) -> Iterator[Floats]:
+    """The rate and the channels may change where recordings were joined."""
+    for (_, _, channels), run in itertools.groupby(frames, _form):
+        size = max(1, _BLOCK_SAMPLES // channels)
+        resampler = require_library("av").AudioResampler("flt", rate=rate, frame_size=size)
+        for frame in itertools.chain(run, [None]):
+            if frame is not None:
+                frame.pts = None  # Gaps and overlaps in the times are no concern of the samples.
+            for block in resampler.resample(frame):
+                yield np.asarray(block.to_ndarray(), np.float32).reshape(-1, channels)
+
+
+def _form(frame: Any) -> tuple[tuple[str, str], int, int]:
+    return (frame.format.name, frame.layout.name), frame.sample_rate, frame.layout.nb_channels

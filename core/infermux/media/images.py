@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from infermux.contract.errors import InputError, reraised_as
 from infermux.contract.vision import Picture
-from infermux.media import require_library
+from infermux.media import png_chunks, require_library
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -26,6 +26,22 @@ MAX_PIXELS = 64_000_000
 MAX_SIDE = 32_768
 # Pillow knows more, but some of those start other programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM")
+_LARGEST_PNG_BYTES = 9 * MAX_PIXELS
+_ORIENTATION_TAG = 0x0112
+_TURNS = dict(
+    enumerate(
+        [
+            "FLIP_LEFT_RIGHT",
+            "ROTATE_180",
+            "FLIP_TOP_BOTTOM",
+            "TRANSPOSE",
+            "ROTATE_270",
+            "TRANSVERSE",
+            "ROTATE_90",
+        ],
+        2,
+    )
+)
 _TOO_LARGE = f"the limit is {MAX_PIXELS:,} pixels, and {MAX_SIDE:,} a side. Scale it down first."
 
 
@@ -56,34 +72,53 @@ def encode_picture(picture: Picture) -> bytes:
 
 
 def _decode(file: BinaryIO, name: str) -> Picture:
-    pillow = require_library("PIL.Image")
-    if not file.read(1):
+    if not (start := file.read(len(png_chunks.SIGNATURE))):
         raise InputError(f"{name} is empty.")
+    try:
+        return _as_seen(_opened(file, name), name)
+    except InputError:
+        file.seek(0)
+        if start != png_chunks.SIGNATURE:
+            raise
+        mended = png_chunks.without_metadata(file.read(_LARGEST_PNG_BYTES))
+    return _as_seen(_opened(io.BytesIO(mended), name), name)
+
+
+def _opened(file: BinaryIO, name: str) -> Image:
+    pillow = require_library("PIL.Image")
     file.seek(0)
     pillow.init()
     formats = [known for known in _FORMATS if known in pillow.OPEN]
     with reraised_as(InputError, f"{name} is truncated or damaged"):
         try:
-            with warnings.catch_warnings(action="ignore", category=pillow.DecompressionBombWarning):
-                image = pillow.open(file, formats=formats)
+            with warnings.catch_warnings(action="ignore"):
+                image: Image = pillow.open(file, formats=formats)
         except pillow.DecompressionBombError:
             raise InputError(f"{name} is too large: {_TOO_LARGE}") from None
         except pillow.UnidentifiedImageError:
             raise InputError(
                 f"{name} is damaged, or in none of these formats: {', '.join(formats)}. Convert it to one."
             ) from None
-    return _as_seen(image, name)
+    return image
 
 
 def _as_seen(image: Image, name: str) -> Picture:
     _check_size(*image.size, name)  # From the header, before anything is decoded.
     with reraised_as(InputError, f"{name} is truncated or damaged"):
-        image = require_library("PIL.ImageOps").exif_transpose(image)
-        pixels = np.asarray(_in_rgb(image))
+        image.load()  # First, since this turns a TIFF upright.
+        pixels = np.asarray(_in_rgb(_upright(image)))
     pixels.flags.writeable = False
     digest = hashlib.sha256(repr(pixels.shape).encode())
     digest.update(pixels.data)
     return Picture(pixels=pixels, digest=digest.hexdigest())
+
+
+def _upright(image: Image) -> Image:
+    """Not Pillow's `exif_transpose`, which fails on any damaged tag. A viewer reads only this one."""
+    turn = None
+    with suppress(Exception), warnings.catch_warnings(action="ignore"):
+        turn = _TURNS.get(image.getexif().get(_ORIENTATION_TAG, 1))
+    return image.transpose(require_library("PIL.Image").Transpose[turn]) if turn else image
 
 
 def _check_size(width: int, height: int, name: str) -> None:

@@ -14,6 +14,7 @@ from infermux.contract.graph import Arrays
 from infermux.contract.protocols import Floats
 from infermux.pipelines.base import Pipeline, milliseconds_since
 from infermux.pipelines.speech.espeak import espeak_phonemes
+from infermux.pipelines.speech.markdown import spoken_words
 from infermux.pipelines.speech.metrics import Text2SpeechPerfMetrics
 from infermux.pipelines.speech.sentences import sentences
 from infermux.pipelines.speech.speech import Speech
@@ -34,12 +35,14 @@ class SpeechOptions:
     speed: float = setting(1.0, "Above 1 is faster, at the same pitch.", minimum=0.25, maximum=4)
     variation: float = setting(1.0, "Scales the voice's randomness; 0 repeats exactly.", minimum=0, maximum=2)
     speaker: str | None = setting(None, "A name, where the voice has several. Default: the first.")
+    markdown: bool = setting(False, "The text is Markdown, as chat replies are: speak only its words.")
 
 
 @attrs.frozen(kw_only=True, eq=False)
 class _Manner:
     inputs: Arrays
     pause: Floats
+    is_markdown: bool
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -75,7 +78,7 @@ class Speaker(Pipeline):
         self._load_time = milliseconds_since(started)
 
     def speak(self, text: str | Iterable[str], speed: float = 1.0, **options: Any) -> Speech:
-        """All of `text`, which may come in pieces. `options` are `variation` and `speaker`."""
+        """All of `text`, which may come in pieces. `options` are `variation`, `speaker` and `markdown`."""
         manner = self._manner(speed, options)
         whole = ""
         for piece in _pieces(text):
@@ -99,11 +102,12 @@ class Speaker(Pipeline):
         return _Manner(
             inputs=self._voice.manner_inputs(asked.speed, asked.variation, asked.speaker),
             pause=np.zeros(round(_PAUSE_SECONDS * self.sample_rate / asked.speed), np.float32),
+            is_markdown=asked.markdown,
         )
 
     def _sentences(self, pieces: Iterable[str], manner: _Manner) -> Iterator[_Sentence]:
         spoke = False
-        for text in sentences(pieces):
+        for text in sentences(spoken_words(pieces) if manner.is_markdown else pieces):
             if sentence := self._say(text, manner):
                 spoke = True
                 yield sentence

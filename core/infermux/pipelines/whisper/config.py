@@ -91,6 +91,11 @@ class WhisperConfig:
         return self.no_timestamps_token_id - 1
 
     @property
+    def context_token_id(self) -> int:
+        """`<|startofprev|>`"""
+        return self.no_timestamps_token_id - 2
+
+    @property
     def languages(self) -> dict[str, int]:
         """The token of each language code."""
         return {name.strip("<|>"): token for name, token in self.lang_to_id.items()}

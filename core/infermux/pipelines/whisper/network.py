@@ -62,10 +62,14 @@ class Listener:
         self._queries: list[Floats] = []
 
     def hear(self, features: Floats) -> None:
-        self._audio, self._queries = {}, []  # First, so that two windows are never held at once.
-        self._mask.fill(_MASKED)
+        self._audio = {}  # First, so that two windows are never held at once.
+        self.forget_tokens()
         with self._watch.timing("runtime"):
             self._audio = self._encoder.run({"features": features[None]})
+
+    def forget_tokens(self) -> None:
+        self._queries = []
+        self._mask.fill(_MASKED)
 
     def feed(self, token: int) -> Floats:
         """The logits of the token after this one."""

@@ -20,6 +20,7 @@ from infermux.pipelines.whisper.transcript import Transcript
 from infermux.pipelines.whisper.transcription import Transcription
 
 Task = Literal["transcribe", "translate"]
+_LONGEST_TOKEN = 32  # In characters.
 
 
 class Transcriber(Pipeline):
@@ -57,14 +58,18 @@ class Transcriber(Pipeline):
         streamer: Streamer | None = None,
         *,
         sample_rate: int | None = None,
+        prompt: str | None = None,
+        temperature: float = 0,
     ) -> Transcript:
-        """`audio` is a WAV, FLAC, MP3 or Ogg file, or samples at `sample_rate` (default: 16,000).
+        """`audio` is an audio or video file, or samples at `sample_rate` (default: 16,000).
 
         `language` is detected unless given. The task `translate` writes English. An exception from the
-        streamer ends the call.
+        streamer ends the call. `prompt` is text that seems to come before, and so guides names and style.
         """
         if streamer is not None and not isinstance(streamer, Streamer):
             raise ConfigError(f"A streamer needs the methods put and end, which {streamer!r:.80} lacks.")
+        if not isinstance(temperature, int | float) or not 0 <= temperature <= 2:
+            raise ConfigError(f"temperature must be a number from 0 to 2, not {temperature!r:.40}.")
         config, watch = self._config, Stopwatch()
         with closing(Relay(streamer, config, watch)) as relay:
             self._require_able(task, word_timestamps)
@@ -80,6 +85,8 @@ class Transcriber(Pipeline):
                     language=language,
                     task=task,
                     word_timestamps=word_timestamps,
+                    context=self._context(prompt),
+                    temperature=temperature,
                 ).run(self._load_time)
 
     def close(self) -> None:
@@ -100,6 +107,17 @@ class Transcriber(Pipeline):
                 f"{self.model} cannot time words: its generation_config.json names no alignment_heads of "
                 "its decoder. Copy them from the Whisper model that it was tuned from."
             )
+
+    def _context(self, prompt: str | None) -> list[int]:
+        """As in Whisper's own code, the prompt's end may fill half of the decoder's window."""
+        if not isinstance(prompt, str | None):
+            raise ConfigError(f"prompt must be text, not {prompt!r:.40}.")
+        if not prompt or not prompt.strip():
+            return []
+        room = self._config.max_target_positions // 2 - 1
+        tokens = self.tokenizer.encode(" " + prompt.strip()[-room * _LONGEST_TOKEN :], special=False)
+        text = [token for token in tokens if token < self._config.eos_token_id]
+        return [self._config.context_token_id, *text[-room:]]
 
     def _language_code(self, language: str | None) -> str | None:
         """It may be spelt `de`, `de-AT` or `<|de|>`."""

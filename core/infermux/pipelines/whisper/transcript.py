@@ -27,6 +27,13 @@ class Segment:
     text: str
     #: With its timestamp tokens, which count from the start of their window.
     token_ids: list[int]
+    #: The rest is of its window: the language, and the start in Whisper's frames of 10 ms.
+    language: str | None = None
+    seek: int = 0
+    avg_logprob: float = attrs.field(default=0.0, eq=False)
+    no_speech_prob: float = attrs.field(default=0.0, eq=False)
+    #: How well the text compresses. Over 2.4, the model was probably repeating itself.
+    compression_ratio: float = 1.0
 
 
 @attrs.frozen(kw_only=True)
@@ -34,7 +41,7 @@ class Transcript:
     """What was said in a recording, and when."""
 
     text: str
-    #: The spoken language's code, as given or detected. `None` if there was no speech to detect it from.
+    #: The language's code, as given or as detected in the first speech. `None` if there was none.
     language: str | None
     duration: float
     segments: list[Segment]
