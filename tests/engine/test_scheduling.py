@@ -49,10 +49,7 @@ def streams_read_in_turns(engine):
 def test_a_tight_cache_at_most_doubles_the_work(toy, work, room, bound):
     decoder = {"state_bytes": 5 * TOKEN_BYTES} if bound == "state" else {}
     expected = work(toy(decoder))
-    if bound == "pool":
-        engine = toy({"pool": room})
-    else:
-        engine = toy(decoder, kv_cache_bytes=room * TOKEN_BYTES)
+    engine = toy({"pool": room}) if bound == "pool" else toy(decoder, kv_cache_bytes=room * TOKEN_BYTES)
     assert work(engine) == expected
     assert engine.toy.computed <= 2 * SEQUENCES * (PROMPT + REPLY)
     assert engine.toy.peak_bytes <= room * TOKEN_BYTES

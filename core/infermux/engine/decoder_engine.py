@@ -10,19 +10,22 @@ import attrs
 from infermux.contract.backend import LoadRequest
 from infermux.contract.decoder import Decoder, DecoderInfo
 from infermux.contract.errors import ConfigError, ModelError, UnsupportedFeatureError
-from infermux.contract.metrics import VLMPerfMetrics
+from infermux.contract.metrics import GenerationMetrics, VLMPerfMetrics
 from infermux.contract.protocols import Engine
 from infermux.contract.results import Feature
 from infermux.contract.settings import Request, SessionOptions
-from infermux.engine.decoder_session import DecoderSession
 from infermux.engine.engine import RUNTIME_SETTINGS, BaseEngine, Runtime, fit_max_num_tokens
 from infermux.engine.generation.drafts import Drafter, LookupDrafter, ModelDrafter
 from infermux.engine.generation.routines import MAX_ROWS_A_STEP, Routines
+from infermux.engine.session import BaseSession
+from infermux.engine.sources.decoder import DecoderSource, PromptMaker
+from infermux.engine.sources.source import Setup
 from infermux.engine.worker.batching import BatchingScheduler
 from infermux.engine.worker.caches import Caches
 from infermux.engine.worker.memory import Memory
 from infermux.engine.worker.pictures import Pictures
 from infermux.engine.worker.prefixes import PrefixCache
+from infermux.engine.worker.queries import Slot
 from infermux.engine.worker.scheduler import Scheduler
 from infermux.models.adapter import AdapterReader
 from infermux.models.rope import long_context_after
@@ -30,6 +33,11 @@ from infermux.models.vision import open_vision
 from infermux.text.assets import TextAssets, read_text_assets
 from infermux.text.constraint import GrammarCompiler
 from infermux.text.tokenizer import fingerprint
+
+
+class DecoderSession(BaseSession):
+    def size_in_tokens(self, text: str) -> int:
+        return len(self.engine.tokenizer.encode(text))
 
 
 class DecoderEngine(BaseEngine):
@@ -50,6 +58,20 @@ class DecoderEngine(BaseEngine):
         self._open_decoder: Callable[[], Decoder[Any]] = open_decoder
         self._given_assets = assets
         super().__init__(request)
+        prompts = PromptMaker(model=self.info.model, assets=self._assets, vision=self._vision)
+        worker, routines, adapters, prefixes = self._worker, self._decoding, self._adapters, self._prefixes
+
+        def new_source(setup: Setup) -> DecoderSource:  # Without `self`, which must be free to be dropped.
+            prompts.require_usable(setup)
+            path = setup.options.lora_path
+            slot = Slot(adapter=adapters.read(path) if path else None)
+            return DecoderSource(prompts, routines, slot, lambda: worker.post(lambda: prefixes.keep(slot)))
+
+        self.session_services = attrs.evolve(
+            self.session_services,
+            new_source=new_source,
+            metrics_type=VLMPerfMetrics if self._vision else GenerationMetrics,
+        )
 
     def open(self, request: LoadRequest) -> Runtime:
         self._adapters = AdapterReader(request)
@@ -69,7 +91,6 @@ class DecoderEngine(BaseEngine):
             self._vision = open_vision(request) if Feature.INPUT_EMBEDDINGS in caches.info.features else None
             if self._vision is not None:
                 resources.callback(self._vision.close)
-                self._metrics_type = VLMPerfMetrics
             self._assemble(request, caches)
             return Runtime(
                 weights=caches.info.weights,

@@ -41,7 +41,7 @@ class Delivery:
     load_time: float
     tokenization: float
     submit: Callable[[Job[Report]], None]
-    #: Called once, however the generation ends.
+    #: Called however the generation ends, and again if Ctrl-C cuts that short.
     on_end: Callable[["Delivery"], None]
 
     ended: bool = attrs.field(init=False, default=False)
@@ -87,11 +87,13 @@ class Delivery:
     def end(self) -> None:
         if self.ended:
             return
-        self.ended = True
         self.job.cancel()
-        self.on_end(self)
-        if self.streamer is not None:
-            self.streamer.end()
+        try:
+            self.on_end(self)
+        finally:
+            was_ended, self.ended = self.ended, True
+            if self.streamer is not None and not was_ended:
+                self.streamer.end()
 
     def _start(self) -> None:
         self._started = True
@@ -118,9 +120,10 @@ class Delivery:
     def _deliver(self, delta: Delta) -> Chunk:
         text, ids = delta.text + delta.remainder, [*delta.ids, *delta.remainder_ids]
         seen = self._delivered[delta.index]
-        seen.texts.append(text)
-        seen.reasonings.append(delta.reasoning)
-        seen.spellings.append(delta.spelt)
+        # No calls, between which Ctrl-C could leave half a chunk in the history.
+        seen.texts += [text]
+        seen.reasonings += [delta.reasoning]
+        seen.spellings += [delta.spelt]
         seen.tool_calls += delta.tool_calls
         seen.ids += ids
         seen.sampled += delta.sampled

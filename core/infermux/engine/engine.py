@@ -18,14 +18,14 @@ from infermux.contract.errors import (
     UnsupportedFeatureError,
     reraised_as,
 )
-from infermux.contract.metrics import GenerationMetrics
 from infermux.contract.protocols import Session, Tokenizer
 from infermux.contract.results import EngineInfo, Feature
 from infermux.contract.settings import Request, SessionOptions
 from infermux.engine.history.saved.format import read_session
 from infermux.engine.history.text import HiddenTokenizer
 from infermux.engine.limits import Limits
-from infermux.engine.session import BaseSession
+from infermux.engine.services import Services
+from infermux.engine.session import BaseSession, restore
 from infermux.engine.worker.scheduler import Scheduler
 from infermux.engine.worker.thread import Worker
 from infermux.models.conversion import require_weights
@@ -69,7 +69,6 @@ class BaseEngine(ABC):
     session_type: ClassVar[type[BaseSession]]
     #: The sampling options, and settings such as `kv_cache_bytes`, that it honours. Others are refused.
     supported: ClassVar[Collection[str]] = ()
-    _metrics_type: type[GenerationMetrics] = GenerationMetrics
 
     def __init__(self, request: LoadRequest) -> None:
         started = time.perf_counter()
@@ -94,7 +93,13 @@ class BaseEngine(ABC):
         except BaseException:
             self.close()
             raise
-        self._load_time = (time.perf_counter() - started) * 1000
+        self.session_services = Services(
+            worker=self._worker,
+            limits=self._limits,
+            fingerprint=functools.cache(functools.partial(fingerprint, self.tokenizer)),
+            steps_per_sync=settings.num_decode_steps_per_sync,
+            load_time=(time.perf_counter() - started) * 1000,
+        )
 
     @abstractmethod
     def open(self, request: LoadRequest) -> Runtime:
@@ -108,7 +113,7 @@ class BaseEngine(ABC):
     def restore_session(self, path: str | os.PathLike[str]) -> Session:
         self._worker.require_alive()
         saved = read_session(path)
-        if saved.tokenizer != self._tokenizer_fingerprint:
+        if saved.tokenizer != self.session_services.fingerprint():
             raise SessionFileError(
                 f"{path} was saved from {saved.model}, and {self.info.model} on {self.info.backend} has "
                 "another tokenizer. Load a model with the same one."
@@ -117,7 +122,7 @@ class BaseEngine(ABC):
         options = self._limits.parse_options(SessionOptions, capped, str(path))
         session = self.session_type(self, SessionOptions(**options))
         with reraised_as(SessionFileError, f"{path} is damaged"):
-            session._restore(saved)
+            restore(session, saved)
         return session
 
     def close(self) -> None:
@@ -129,10 +134,6 @@ class BaseEngine(ABC):
 
     def __exit__(self, *exc_info: object) -> None:
         self.close()
-
-    @functools.cached_property
-    def _tokenizer_fingerprint(self) -> str:
-        return fingerprint(self.tokenizer)
 
     def _scheduler(self, runtime: Runtime) -> Scheduler:
         return Scheduler(runtime.close)
@@ -161,7 +162,6 @@ class BaseEngine(ABC):
             refused=_OPTIONS - _HANDLED_HERE - set(self.supported),
             backend=request.backend,
         )
-        self._steps_per_sync = settings.num_decode_steps_per_sync
         self._defaults = dict(runtime.sampling_defaults)
         if cap := settings.max_top_k:
             self._defaults["top_k"] = min(self._defaults.get("top_k") or cap, cap)

@@ -25,6 +25,11 @@ class Limits:
     refused: Collection[str] = ()
     backend: str = ""
 
+    @property
+    def max_characters(self) -> int:
+        """In one call."""
+        return max(_MOST_CHARACTERS, _MOST_CHARACTERS_A_TOKEN * self.max_num_tokens)
+
     def parse_options(
         self, cls: type[SamplingOptions], given: Mapping[str, Any], source: str
     ) -> dict[str, Any]:
@@ -69,9 +74,12 @@ class Limits:
     def require_text(self, text: object) -> str:
         if not isinstance(text, str):
             raise InputError(f"Expected text, not {type(text).__name__}: {text!r:.80}.")
-        if len(text) > max(_MOST_CHARACTERS, _MOST_CHARACTERS_A_TOKEN * self.max_num_tokens):
-            raise ContextOverflowError(len(text) // _MOST_CHARACTERS_A_TOKEN + 1, self.max_num_tokens)
+        self.require_characters(len(text))
         return text
+
+    def require_characters(self, count: int) -> None:
+        if count > self.max_characters:
+            raise ContextOverflowError(count // _MOST_CHARACTERS_A_TOKEN + 1, self.max_num_tokens)
 
     def require_room(self, needed: int) -> None:
         if needed > self.max_num_tokens:

@@ -49,8 +49,17 @@ class _Stream:
         self._guard.abandon(self._delivery)
 
     def __del__(self) -> None:
-        if not self._delivery.ended:
+        if hasattr(self, "_guard") and not self._delivery.ended:
             self.close()
+
+    def _handed_out(self, chunk: Chunk) -> Chunk:
+        self._exhausted |= self._delivery.ended
+        self._guard.park(self._delivery)
+        return chunk
+
+    def _give_up(self, ticket: object) -> None:
+        self._guard.give_up(ticket)
+        self._exhausted |= self._delivery.ended
 
 
 class Stream(_Stream):
@@ -60,13 +69,15 @@ class Stream(_Stream):
     def __next__(self) -> Chunk:
         if self._exhausted:
             raise StopIteration
-        with self._guard.resumed(self._delivery):
-            try:
-                chunk = self._delivery.poll(block=True)
-            finally:
-                self._exhausted |= self._delivery.ended
-        assert chunk is not None
-        return chunk
+        ticket = object()
+        try:
+            self._guard.resume(self._delivery, ticket)
+            chunk = self._delivery.poll(block=True)
+            assert chunk is not None
+            return self._handed_out(chunk)
+        except BaseException:
+            self._give_up(ticket)
+            raise
 
 
 class AsyncStream(_Stream):
@@ -76,16 +87,15 @@ class AsyncStream(_Stream):
     async def __anext__(self) -> Chunk:
         if self._exhausted:
             raise StopAsyncIteration
-        with self._guard.resumed(self._delivery):
-            try:
-                while (chunk := self._delivery.poll(block=False)) is None:
-                    await self._delivery.job.wait()
-            except BaseException:  # The task was cancelled, or the generation failed.
-                self._delivery.end()
-                raise
-            finally:
-                self._exhausted |= self._delivery.ended
-        return chunk
+        ticket = object()
+        try:
+            self._guard.resume(self._delivery, ticket)
+            while (chunk := self._delivery.poll(block=False)) is None:
+                await self._delivery.job.wait()
+            return self._handed_out(chunk)
+        except BaseException:  # The task was cancelled, or the generation failed.
+            self._give_up(ticket)
+            raise
 
     async def aclose(self) -> None:
         self.close()

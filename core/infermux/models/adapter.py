@@ -23,6 +23,8 @@ from infermux.models.graph.weights import stored_names
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _TENSOR = re.compile(r"base_model\.model\.(?P<module>.+)\.lora_[AB]\.weight")
 _IN_A_LAYER = re.compile(r"\.\d+\.")
+# What float16 holds, and far above any trained adapter. An overflow would spoil a whole batch.
+_LARGEST = 65504
 
 
 class AdapterReader:
@@ -36,10 +38,27 @@ class AdapterReader:
         self._lock = threading.Lock()
         self._in_use: weakref.WeakValueDictionary[str, Adapter] = weakref.WeakValueDictionary()
         self._latest: Adapter | None = None  # Kept, as short sessions often follow each other.
+        self._hashed: dict[Path, tuple[object, bytes]] = {}
 
     def read(self, path: str | os.PathLike[str]) -> Adapter:
         """`path` is the folder, or either file in it."""
         folder = _find_folder(Path(path).expanduser())
+        with self._lock:
+            digest = self._digest(folder)
+            self._in_use[digest] = self._latest = self._in_use.get(digest) or self._load(folder, digest)
+            return self._latest
+
+    def _digest(self, folder: Path) -> str:
+        """Of both files. The weights are read again only if their file has changed."""
+        with reraised_as(ModelError, f"Cannot read the adapter {folder}"):
+            status = (folder / _WEIGHTS).stat()
+            version = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+            if self._hashed.get(folder, (None,))[0] != version:
+                with (folder / _WEIGHTS).open("rb") as file:
+                    self._hashed[folder] = version, hashlib.file_digest(file, "sha256").digest()
+            return hashlib.sha256((folder / _CONFIG).read_bytes() + self._hashed[folder][1]).hexdigest()
+
+    def _load(self, folder: Path, digest: str) -> Adapter:
         config, weights = AdapterConfig(folder / _CONFIG), Checkpoint(folder / _WEIGHTS, config=_CONFIG)
         graph = read_graph(self._request) if self._ranks else None
         with reraised_as(ModelError, f"{folder / _CONFIG} is malformed"):
@@ -51,14 +70,16 @@ class AdapterReader:
             operations = (value.operation for value in graph.logits.history())
             projections = [x for x in operations if isinstance(x, Project) and x.lora_rank]
             modules = self._match(folder, config, weights, graph, projections)
-            with self._lock:
-                digest = _digest(folder)
-                adapter = self._in_use.get(digest) or Adapter(
-                    digest=digest,
-                    matrices={p.matrix_name: self._stack(p, modules, config, weights) for p in projections},
+            with np.errstate(over="ignore", invalid="ignore"):
+                matrices = {p.matrix_name: self._stack(p, modules, config, weights) for p in projections}
+        for name, pair in matrices.items():
+            down, up = (float(np.abs(matrix).max(initial=0)) for matrix in pair)
+            if not all(size <= _LARGEST for size in (down, up, down * up)):
+                raise ModelError(
+                    f"{folder} would overflow: for {name}, lora_A reaches {down:.3g} and the scaled lora_B "
+                    f"{up:.3g}. Check lora_alpha in {_CONFIG}, and whether the training diverged."
                 )
-                self._in_use[digest] = self._latest = adapter
-                return adapter
+        return Adapter(digest=digest, matrices=matrices)
 
     def _match(
         self,
@@ -141,11 +162,3 @@ def _find_folder(path: Path) -> Path:
                 + (" Its adapter_model.bin could hold code, and is not read." if pickled else "")
             )
     return folder
-
-
-def _digest(folder: Path) -> str:
-    digest = hashlib.sha256()
-    for name in (_CONFIG, _WEIGHTS):
-        with reraised_as(ModelError, f"Cannot read {folder / name}"), (folder / name).open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()

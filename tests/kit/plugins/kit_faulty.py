@@ -6,7 +6,6 @@ import threading
 import attrs
 import pytest
 
-from infermux.engine.decoder_session import DecoderSession
 from infermux.plugin import CacheSpec, DecoderEngine, Feature, hookimpl, read_architecture
 from infermux_reference.backend import ReferenceBackend
 from infermux_reference.decoder import ReferenceCache, ReferenceDecoder
@@ -44,7 +43,7 @@ class FaultyDecoder(ReferenceDecoder):
         return results[::-1] if FAULT == "a batch in reverse" else results
 
 
-class FaultySession(DecoderSession):
+class FaultySession(DecoderEngine.session_type):
     def predict(self, **request):
         if FAULT == "a skip":
             pytest.skip("not today")

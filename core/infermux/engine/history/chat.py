@@ -1,5 +1,6 @@
 """The history of a chat: always the text of a fresh render, with generated replies as their own ids."""
 
+import bisect
 from collections.abc import Mapping, Sequence
 from typing import Self
 
@@ -8,6 +9,7 @@ import attrs
 from infermux.contract.errors import InputError
 from infermux.contract.results import Message
 from infermux.contract.vision import Picture
+from infermux.engine.common_prefix import common_prefix
 from infermux.engine.history.raw import History, Reply
 from infermux.engine.history.turns import Generated, Turn
 from infermux.text.calls import Tool, name_of
@@ -69,6 +71,9 @@ class ChatHistory(History):
             position=position,
         )
 
+    def emptied(self) -> Self:
+        return self._built(())
+
     def with_messages(self, messages: Sequence[Message]) -> Self:
         return self._built((*self.turns, *(Turn.of(self.tokenizer, message) for message in messages)))
 
@@ -102,7 +107,7 @@ class ChatHistory(History):
                 spans = {i: span for i, span in self.spans.items() if i < index} | {index: (start, length)}
                 return self._with_ids(kept, turns=(*self.turns[:index], turn), spans=spans, lead=None)
         nearest = 0
-        for count in range(len(self.turns), 0, -1):
+        for count in range(self._turns_past(length), 0, -1):
             turns = self.turns[:count]
             cuts = [self._built(turns), self._rendered_if_possible(turns, prompt=False)]
             if turns[-1].message.role != "assistant":
@@ -120,6 +125,16 @@ class ChatHistory(History):
     def _open(self) -> Generated | None:
         generated = self.turns[-1].generated if self.turns else None
         return generated if generated and generated.is_open and generated.ids else None
+
+    def _turns_past(self, length: int) -> int:
+        """A number of turns that spell more than the first `length` ids, and few more. Failing that, all."""
+
+        def is_past(count: int) -> bool:
+            start = self._rendered_if_possible(self.turns[:count], prompt=False)
+            return common_prefix(start.ids, self.ids) > length
+
+        counts = range(len(self.turns))
+        return bisect.bisect_left(counts, True, min(1, len(counts)), key=is_past)
 
     def _keeping(self, indices: Sequence[int]) -> Self:
         return self._built(tuple(self.turns[index] for index in indices))

@@ -1,7 +1,9 @@
 """What a session holds. Histories are immutable, so a clone shares one and a failed call changes none."""
 
+import bisect
+import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Self
 
 import attrs
@@ -14,6 +16,8 @@ from infermux.text.calls import Tool
 from infermux.text.encoding import encode_after
 from infermux.text.replies import ReplyFormat
 
+# About what a template adds to a message.
+_TURN_CHARACTERS = 16
 MIXED = "A session is raw or a chat, and this one is {}. Use another session, or rewind(0)."
 
 
@@ -51,10 +55,12 @@ class History(ABC):
     def messages(self) -> list[Message]:
         return []
 
-    def with_text(self, text: str) -> Self:
-        raise InputError(MIXED.format("a chat"))
+    @abstractmethod
+    def emptied(self) -> Self:
+        """Of the same kind, with nothing in it."""
 
-    def with_tokens(self, ids: Sequence[int]) -> Self:
+    def with_input(self, pieces: Sequence[str | list[int]]) -> Self:
+        """With more raw text and token ids."""
         raise InputError(MIXED.format("a chat"))
 
     def with_messages(self, messages: Sequence[Message]) -> Self:
@@ -99,16 +105,26 @@ class History(ABC):
 
     def shortened_to(self, length: int) -> Self:
         """Without as many of the oldest exchanges as it takes, and as can go. System messages stay."""
-        history = self
-        while history.length > length:
-            roles = [message.role for message in history.messages]
-            starts = [i for i, role in enumerate(roles) if role == "user"]
-            if len(starts) < 2:
-                break
-            history = history._keeping(
-                [i for i, role in enumerate(roles) if role == "system" or i >= starts[1]]
-            )
-        return history
+        if self.length <= length:
+            return self
+        messages = self.messages
+        starts = [at for at, message in enumerate(messages) if message.role == "user"][1:]
+        if not starts:
+            return self
+        tried: dict[int, Self] = {}
+
+        def fits(index: int) -> bool:
+            kept = [
+                at for at, message in enumerate(messages) if message.role == "system" or at >= starts[index]
+            ]
+            tried[index] = self._keeping(kept)
+            return tried[index].length <= length
+
+        # Each try is a render, so the first goes by the messages' characters.
+        sizes = [0, *itertools.accumulate(len(message.text) + _TURN_CHARACTERS for message in messages)]
+        excess = sizes[-1] * (1 - length / self.length)
+        guess = bisect.bisect_left(starts, excess, hi=len(starts) - 1, key=sizes.__getitem__)
+        return tried[_first_true(fits, guess, len(starts) - 1)]
 
     def _keeping(self, indices: Sequence[int]) -> Self:
         """With only these messages."""
@@ -139,13 +155,21 @@ class RawHistory(History):
     def text_context(self) -> Sequence[int]:
         return self.ids
 
-    def with_text(self, text: str) -> Self:
-        kept, tail = self.ids[: self.tail_start], self.tail + text
-        added = encode_after(self.tokenizer, kept[-1] if kept else None, tail)
-        return self._with_ids(kept + added if kept else self._begun(added), tail=tail, is_open=False)
+    def emptied(self) -> Self:
+        return type(self)(tokenizer=self.tokenizer, bos_id=self.bos_id)
 
-    def with_tokens(self, ids: Sequence[int]) -> Self:
-        return self._fixed([*self.ids, *ids], is_open=False)
+    def with_input(self, pieces: Sequence[str | list[int]]) -> Self:
+        ids, tail, start = list(self.ids), self.tail, self.tail_start
+        for is_text, run in itertools.groupby(pieces, lambda piece: isinstance(piece, str)):
+            if is_text:
+                tail += "".join(map(str, run))
+                del ids[start:]
+                added = encode_after(self.tokenizer, ids[-1] if ids else None, tail)
+                ids += added if ids else self._begun(added)
+            else:
+                ids += itertools.chain.from_iterable(run)  # type: ignore[arg-type]
+                tail, start = "", len(ids)
+        return self._with_ids(ids, tail=tail, tail_start=start, is_open=False)
 
     def with_reply(self, reply: Reply) -> Self:
         ids = [*self.ids, *reply.ids]
@@ -160,6 +184,20 @@ class RawHistory(History):
 
     def _fixed(self, ids: list[int], **changes: object) -> Self:
         return self._with_ids(ids, tail="", tail_start=len(ids), **changes)
+
+
+def _first_true(is_true: Callable[[int], bool], guess: int, last: int) -> int:
+    """The first index up to `last` that is true, or else `last`. It has been tried, as have few others."""
+    low, high, stride = -1, last + 1, 1
+    while high - low > 1:
+        if is_true(guess):
+            high, guess = guess, guess - stride
+        else:
+            low, guess = guess, guess + stride
+        stride *= 2
+        if not low < guess < high:
+            guess = (low + high) // 2
+    return min(high, last)
 
 
 def require_position(value: object, name: str, limit: int) -> int:

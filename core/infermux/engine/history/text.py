@@ -56,12 +56,13 @@ class TextHistory(History):
     def reply_format(self) -> ReplyFormat:
         return ReplyFormat(reads_thoughts=bool(self.prompt.messages))
 
-    def with_text(self, text: str) -> Self:
-        return (
-            super().with_text(text)
-            if self.messages
-            else self.with_prompt(Prompt(text=self.prompt.text + text))
-        )
+    def emptied(self) -> Self:
+        return attrs.evolve(self, prompt=Prompt(), size=0, settled=0)
+
+    def with_input(self, pieces: Sequence[str | list[int]]) -> Self:
+        if self.messages:
+            return super().with_input(pieces)
+        return self.with_prompt(Prompt(text=self.prompt.text + "".join(map(str, pieces))))
 
     def with_messages(self, messages: Sequence[Message]) -> Self:
         if self.prompt.text:
@@ -85,7 +86,7 @@ class TextHistory(History):
         raise hidden("rewind by tokens; rewind(messages=...) and rewind(0) work")
 
     def _keeping(self, indices: Sequence[int]) -> Self:
-        return self.with_prompt(Prompt(messages=tuple(self.messages[index] for index in indices)))
+        return self.with_prompt(Prompt(messages=tuple(map(self.messages.__getitem__, indices))))
 
     def with_prompt(self, prompt: Prompt) -> Self:
         with reraised_as(InferenceError, "The backend failed to count tokens"):

@@ -1,7 +1,7 @@
 """Answers the jobs' queries. Each round it plans by `rules`, and then acts on the caches and the decoder."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 
 from infermux.contract.errors import CacheFullError, InferenceError
@@ -62,9 +62,8 @@ class BatchingScheduler(Scheduler):
     def finish(self, running: Running, error: BaseException | None = None) -> None:
         if self._pool_holds is not None:
             self._pool_holds += 1  # The sequences to come may be shorter.
-        for query in running.queries if error else ():
-            with suppress(InferenceError):  # The first error is the one to report.
-                self._caches.release(query.slot)  # It may hold the cause, such as NaN.
+        if error:
+            self._drop_caches(running)
         self._lease = 0
         super().finish(running, error)
 
@@ -124,6 +123,8 @@ class BatchingScheduler(Scheduler):
                 align(query, caches, self._prefixes)
             active = [query for query, running in admitted.items() if not running.is_paused]
             in_turn = sorted(active, key=lambda query: admitted[query].last_served)
+            if suspect := next((running for running in asking.values() if running.is_suspect), None):
+                in_turn = [query for query in in_turn if admitted[query] is suspect]
             shares = []
             for share in rules.share_step(in_turn, caches.info, self._step_tokens):
                 at_fault = [share.query]
@@ -134,14 +135,30 @@ class BatchingScheduler(Scheduler):
             caches.make_room(rules.bytes_added(shares, caches.memory))
             seconds = self._forward(shares)
         except BaseException as error:
-            for running in {asking[query] for query in at_fault}:
-                self.finish(running, error)
+            self._fail({asking[query] for query in at_fault}, error)
             return
+        if suspect and any(share.query.logits is not None for share in shares):
+            suspect.is_suspect = False
         for query in {asking[share.query]: share.query for share in shares}.values():
             query.runtime_seconds += seconds  # Once a job, however many of its candidates took part.
         if len(self.running) == len(shares) == len(self.running[0].claims) == 1:
             query = shares[0].query
             self._lease = 0 if query.logits is None else self._longest_unplanned(query.slot)
+
+    def _fail(self, involved: Collection[Running], error: BaseException) -> None:
+        """Where several shared the step, each tries again alone, so that only the one at fault fails."""
+        for running in involved:
+            if len(involved) == 1:
+                self.finish(running, error)
+            else:
+                running.is_suspect = True
+                self._drop_caches(running)
+
+    def _drop_caches(self, running: Running) -> None:
+        """They may hold the cause of an error, such as NaN."""
+        for query in running.queries:
+            with suppress(InferenceError):  # The first error is the one to report.
+                self._caches.release(query.slot)
 
     def _prepare(self, share: rules.Share) -> bool:
         """Whether the share can go into this step. A picture may take several rounds."""

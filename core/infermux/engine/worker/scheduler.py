@@ -20,6 +20,8 @@ class Running:
     #: The latest queries that it had. They stand for the memory that it needs.
     claims: Sequence[Query] = ()
     last_served: int = 0
+    #: It was in a step that failed, and takes its steps alone until it has been answered.
+    is_suspect: bool = False
 
     @property
     def is_paused(self) -> bool:
