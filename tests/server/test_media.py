@@ -8,7 +8,9 @@ import numpy as np
 import openai
 import pytest
 import soundfile
+from openai.types.audio import TranscriptionStreamEvent, TranscriptionVerbose
 from PIL import Image
+from servers import valid
 
 import infermux
 
@@ -49,6 +51,7 @@ def test_transcriptions(server, models, recording):
     verbose = transcribe(
         server, recording, language="de", response_format="verbose_json", timestamp_granularities=["word"]
     )
+    valid(TranscriptionVerbose, verbose.to_dict())
     assert (verbose.language, verbose.duration) == ("de", 2)
     assert [(s.start, s.end, s.text) for s in verbose.segments] == [
         (s.start, s.end, s.text) for s in expected.segments
@@ -56,12 +59,28 @@ def test_transcriptions(server, models, recording):
     assert [(w.start, w.word) for w in verbose.words] == [(w.start, w.text.strip()) for w in expected.words]
 
 
+def test_a_transcription_takes_a_prompt_and_a_temperature_and_streams(server, models, recording):
+    with infermux.load_transcriber(models / "whisper", **SETTINGS) as transcriber:
+        plain, prompted = (transcriber.transcribe(recording, "de", prompt=p).text for p in (None, "Names"))
+    assert transcribe(server, recording, language="de", prompt="Names").text == prompted != plain
+    assert {transcribe(server, recording, language="de", temperature=1).text for _ in range(3)} != {plain}
+    events = transcribe(server, recording, language="de", stream=True)
+    *deltas, done = (valid(TranscriptionStreamEvent, event.to_dict()) for event in events)
+    assert "".join(event.delta for event in deltas).strip() == done.text == plain
+
+
+def test_silence_has_a_valid_transcript(server):
+    soundfile.write(file := io.BytesIO(), np.zeros(16_000), 16_000, format="WAV")
+    verbose = transcribe(server, file.getvalue(), response_format="verbose_json")
+    assert valid(TranscriptionVerbose, verbose.to_dict()).segments == []
+    assert [event.text for event in transcribe(server, file.getvalue(), stream=True)] == [""]
+
+
 @pytest.mark.parametrize(
     "parameter",
     [
-        {"prompt": "Names"},
-        {"temperature": 0.5},
-        {"stream": True},
+        {"temperature": 1.5},
+        {"stream": True, "response_format": "srt"},
         {"include": ["logprobs"]},
         {"language": "tlh"},
         {"timestamp_granularities": ["word"]},

@@ -1,5 +1,6 @@
 """`/v1/audio/transcriptions`"""
 
+from collections.abc import Callable
 from typing import Any, Literal
 
 import attrs
@@ -8,9 +9,11 @@ from fastapi.responses import JSONResponse, PlainTextResponse
 from pydantic import ConfigDict, Field
 from starlette.datastructures import UploadFile
 
-from infermux.pipelines.whisper import Transcriber
+from infermux.contract.protocols import Streamer
+from infermux.pipelines.whisper import Transcriber, Transcript, WhisperTextStreamer
 from infermux.server.bodies import Body, validate
-from infermux.server.errors import ApiError
+from infermux.server.errors import ApiError, unsupported
+from infermux.server.events import Json, event, event_stream
 from infermux.server.pipelines import Checkpoint, InTurns
 
 
@@ -30,22 +33,35 @@ class TranscriptionBody(Body):
     language: str | None = None
     response_format: Literal["json", "verbose_json", "text", "srt", "vtt"] = "json"
     timestamp_granularities: list[Literal["word", "segment"]] = Field([])
-    temperature: float = Field(0, ge=0, le=0)
-    prompt: Literal[""] = ""
-    stream: Literal["false", "False"] = "false"
+    temperature: float = Field(0, ge=0, le=1)
+    prompt: str = ""
+    stream: bool = False
     chunking_strategy: Literal["auto"] = "auto"
 
     async def answer(self, transcriber: InTurns) -> Response:
-        return await transcriber.run(self._transcribe)
+        if self.stream:
+            return event_stream(await transcriber.stream(self._tell))
+        return await transcriber.run(self._respond)
 
-    def _transcribe(self, transcriber: Transcriber, checkpoint: Checkpoint) -> Response:
-        wants_words = "word" in self.timestamp_granularities
-        result = transcriber.transcribe(
+    def _transcribe(self, transcriber: Transcriber, streamer: Streamer) -> Transcript:
+        return transcriber.transcribe(
             self.file,
             language=self.language or None,
-            word_timestamps=wants_words,
-            streamer=_Watcher(put=checkpoint, end=checkpoint),
+            word_timestamps="word" in self.timestamp_granularities,
+            streamer=streamer,
+            prompt=self.prompt,
+            temperature=self.temperature,
         )
+
+    def _tell(self, transcriber: Transcriber, emit: Callable[[str | None], None]) -> None:
+        def on_text(text: str) -> None:
+            emit(event({"type": "transcript.text.delta", "delta": text}) if text else None)
+
+        streamer = WhisperTextStreamer(transcriber.tokenizer, skip_prompt=True, callback_function=on_text)
+        emit(event({"type": "transcript.text.done", "text": self._transcribe(transcriber, streamer).text}))
+
+    def _respond(self, transcriber: Transcriber, checkpoint: Checkpoint) -> Response:
+        result = self._transcribe(transcriber, _Watcher(put=checkpoint, end=checkpoint))
         match self.response_format:
             case "text":
                 return PlainTextResponse(f"{result.text}\n")
@@ -53,21 +69,21 @@ class TranscriptionBody(Body):
                 return PlainTextResponse(result.to_srt())
             case "vtt":
                 return PlainTextResponse(result.to_vtt())
-        reply: dict[str, Any] = {
-            "text": result.text,
-            "usage": {"type": "duration", "seconds": result.duration},
-        }
-        if self.response_format == "verbose_json":
-            reply |= {"task": "transcribe", "language": result.language, "duration": result.duration}
-            reply["segments"] = [
-                {"id": id, "start": part.start, "end": part.end, "text": part.text, "tokens": part.token_ids}
-                for id, part in enumerate(result.segments)
-            ]
-            if wants_words:
-                reply["words"] = [
-                    {"word": w.text.strip(), "start": w.start, "end": w.end} for w in result.words
-                ]
-        return JSONResponse(reply)
+        reply = {"text": result.text, "usage": {"type": "duration", "seconds": result.duration}}
+        details = self._details(result) if self.response_format == "verbose_json" else {}
+        return JSONResponse(reply | details)
+
+    def _details(self, result: Transcript) -> Json:
+        names = ("seek", "start", "end", "text", "avg_logprob", "compression_ratio", "no_speech_prob")
+        segments = [
+            {"id": id, "tokens": segment.token_ids, "temperature": self.temperature}
+            | {name: getattr(segment, name) for name in names}
+            for id, segment in enumerate(result.segments)
+        ]
+        details: Json = {"task": "transcribe", "language": result.language or "", "duration": result.duration}
+        if "word" in self.timestamp_granularities:
+            details["words"] = [{"word": w.text.strip(), "start": w.start, "end": w.end} for w in result.words]
+        return details | {"segments": segments}
 
 
 async def read_form(request: Request) -> TranscriptionBody:
@@ -84,4 +100,6 @@ async def read_form(request: Request) -> TranscriptionBody:
     if "word" in body.timestamp_granularities and body.response_format != "verbose_json":
         message = "'timestamp_granularities' needs the 'response_format' verbose_json."
         raise ApiError(400, message, param="timestamp_granularities")
+    if body.stream and body.response_format not in ("json", "text"):
+        raise unsupported("stream", "It needs the 'response_format' json or text.")
     return body
