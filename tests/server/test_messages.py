@@ -68,6 +68,14 @@ def test_a_tool_call_and_its_result(ask, engine):
     )
 
 
+def test_the_clients_tool_runner_goes_on_without_a_thread(server, engine):
+    messages = [{"role": "user", "content": "Hello world"}]
+    runner = server.anthropic.beta.messages.tool_runner(
+        model="tiny", max_tokens=8, messages=messages, tools=[]
+    )
+    assert runner.until_done().content[0].text == alone(engine).text
+
+
 def test_structured_output(ask):
     reply = ask(output_config={"format": {"type": "json_schema", "schema": {"const": "Sky"}}}, max_tokens=50)
     assert (reply.content[0].text.strip(), reply.stop_reason) == ('"Sky"', "end_turn")

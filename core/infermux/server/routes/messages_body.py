@@ -48,6 +48,7 @@ class _ToolResult(Body):
     tool_use_id: str
     content: Annotated[Many[_Part], shared.text_as("text")] = Field([])
     is_error: bool = False
+    status: Literal["completed", "failed"] = "completed"
 
 
 _Block = Annotated[_Text | _Image | _Thinking | _ToolUse | _ToolResult, Field(discriminator="type")]
@@ -65,7 +66,8 @@ class _Message(Body):
         """Templates take a tool's result as a turn of its own."""
         results = [block for block in self.content if isinstance(block, _ToolResult)]
         for result in results:
-            parts = [*(["Error:"] if result.is_error else []), *map(_content, result.content)]
+            has_failed = result.is_error or result.status == "failed"
+            parts = [*(["Error:"] if has_failed else []), *map(_content, result.content)]
             yield Turn(role="tool", parts=parts, call_id=result.tool_use_id)
         if len(self.content) > len(results) or not results:
             yield Turn(
@@ -124,13 +126,20 @@ class MessagesBody(shared.ChatOptions):
     thinking: _ThinkingChoice | None = None
     output_config: _OutputConfig = _OutputConfig()
     output_format: _Format | None = None
+    thread: Any = None
 
     # These cannot change a reply. The first only lets a server forget what it has room for.
     context_management: Any = None
+    diagnostics: Any = None
     inference_geo: Any = None
     speed: Any = None
 
     def request(self) -> TextRequest:
+        if self.thread is not None:
+            error = unsupported("thread", "This server keeps no threads. Send the whole conversation.")
+            # On this code, the tool runner of Anthropic's client does so by itself.
+            error.body["error"]["details"] = {"error_code": "thread_unsupported_request"}
+            raise error
         system = [block.text for block in self.system if block.text]
         turns = replies_joined(turn for message in self.messages for turn in message.turns())
         if turns[-1].role == "assistant" and not (turns[-1].parts or turns[-1].calls):

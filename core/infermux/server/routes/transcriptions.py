@@ -82,7 +82,9 @@ class TranscriptionBody(Body):
         ]
         details: Json = {"task": "transcribe", "language": result.language or "", "duration": result.duration}
         if "word" in self.timestamp_granularities:
-            details["words"] = [{"word": w.text.strip(), "start": w.start, "end": w.end} for w in result.words]
+            details["words"] = [
+                {"word": w.text.strip(), "start": w.start, "end": w.end} for w in result.words
+            ]
         return details | {"segments": segments}
 
 
