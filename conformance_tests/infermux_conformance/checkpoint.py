@@ -13,6 +13,7 @@ import safetensors.numpy
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from infermux_conformance.families import in_family
+from infermux_conformance.newer_families import in_newer_family, is_newer
 
 BEGIN, END, OTHER_END = "<|im_start|>", "<|im_end|>", "<|endoftext|>"
 WINDOW = 512
@@ -64,7 +65,10 @@ def write_checkpoint(folder: Path, *, seed: int = 0, **changes: object) -> Path:
         "chat_template": TEMPLATE,
     }
     rng = np.random.default_rng(seed)
-    config, tensors = in_family(config, _weights(config, tokenizer, rng), rng)
+    llama, scripted = _weights(config, tokenizer, rng), slice(-_SCRIPT_WIDTH, None)
+    config, tensors = (
+        in_newer_family(config, llama, rng, scripted) if is_newer(config) else in_family(config, llama, rng)
+    )
     files = {
         "config": config,
         "generation_config": {"eos_token_id": ends},

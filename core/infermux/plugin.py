@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from infermux.contract.all_operations import ALL_OPERATIONS, AllOperations
 from infermux.contract.backend import Backend, Device, LoadRequest, Prompt
 from infermux.contract.decoder import Adapter, Cache, CacheSpec, Decoder, DecoderInfo, Embeddings, Step
 from infermux.contract.errors import (
@@ -21,6 +22,7 @@ from infermux.contract.errors import (
     SessionFileError,
     UnsupportedFeatureError,
 )
+from infermux.contract.experts import ClampedGate, Experts
 from infermux.contract.fields import setting
 from infermux.contract.files import ModelFiles, Store
 from infermux.contract.graph import Graph, Port
@@ -48,6 +50,7 @@ from infermux.contract.operations import (
     require_handled,
 )
 from infermux.contract.protocols import Engine, Floats, Progress, Session, Tokenizer
+from infermux.contract.recurrence import Convolution, Decay, DeltaRule, SelectiveScan
 from infermux.contract.results import (
     Candidate,
     Chunk,
@@ -71,7 +74,7 @@ from infermux.models.conversion import (
 )
 from infermux.models.families.blocks import AttentionWidths, read_widths, read_windows
 from infermux.models.quantize import Quantized, pack_nibbles, quantize_int4, quantize_int8, to_float16
-from infermux.models.rope import read_rope
+from infermux.models.rope import read_layer_rope, read_rope
 from infermux.models.source_digest import source_digest
 from infermux.models.spreading import hadamard, spread_weights
 from infermux.text.assets import TextAssets, read_text_assets
@@ -89,10 +92,12 @@ else:
 
 
 __all__ = [
+    "ALL_OPERATIONS",
     "BASIC_OPERATIONS",
     "DENSE_OPERATIONS",
     "Activation",
     "Adapter",
+    "AllOperations",
     "Architecture",
     "Attention",
     "AttentionWidths",
@@ -108,18 +113,23 @@ __all__ = [
     "CancelledError",
     "Candidate",
     "Chunk",
+    "ClampedGate",
     "ClosedError",
     "ConfigError",
     "ContextOverflowError",
+    "Convolution",
+    "Decay",
     "Decoder",
     "DecoderEngine",
     "DecoderInfo",
+    "DeltaRule",
     "Device",
     "DeviceUnavailableError",
     "Embeddings",
     "Engine",
     "EngineInfo",
     "EngineSettings",
+    "Experts",
     "Family",
     "Feature",
     "Floats",
@@ -151,6 +161,7 @@ __all__ = [
     "Response",
     "Rope",
     "Runtime",
+    "SelectiveScan",
     "Session",
     "SessionBusyError",
     "SessionFileError",
@@ -171,6 +182,7 @@ __all__ = [
     "quantize_int4",
     "quantize_int8",
     "read_architecture",
+    "read_layer_rope",
     "read_rope",
     "read_text_assets",
     "read_widths",

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from infermux.plugin import DENSE_OPERATIONS, Backend, Device, Engine, Graph, LoadRequest, require_convertible
+from infermux.plugin import ALL_OPERATIONS, Backend, Device, Engine, Graph, LoadRequest, require_convertible
 
 
 class ReferenceBackend(Backend):
     name = "reference"
     api_version = (1, 1)
-    operations = DENSE_OPERATIONS
+    operations = ALL_OPERATIONS
     formats = ("safetensors",)
     priority = None
 

@@ -5,7 +5,8 @@ import attrs
 import threadpoolctl
 
 from infermux.plugin import Adapter, Cache, CacheSpec, Decoder, DecoderInfo, Feature, Floats, Step
-from infermux_reference.operations import Context, Layers, NumpyOperations
+from infermux_reference.context import Context, Layers, States
+from infermux_reference.operations import NumpyOperations
 
 
 @attrs.define
@@ -13,17 +14,25 @@ class ReferenceCache(Cache):
     adapter: Adapter | None = None
     long_context: bool = False
     layers: Layers = attrs.Factory(dict)
+    states: States = attrs.Factory(dict)
     length: int = 0
 
     def fork(self) -> Self:
-        return attrs.evolve(self, layers=dict(self.layers))
+        return attrs.evolve(self, layers=dict(self.layers), states=dict(self.states))
 
     def truncate(self, length: int) -> int:
         self.length = length
         return length
 
+    def snapshot(self) -> States:
+        return dict(self.states)
+
+    def restore(self, snapshot: States, length: int) -> None:
+        self.states, self.length = dict(snapshot), length
+
     def close(self) -> None:
         self.layers.clear()
+        self.states.clear()
 
 
 class ReferenceDecoder(Decoder[ReferenceCache]):
@@ -35,6 +44,7 @@ class ReferenceDecoder(Decoder[ReferenceCache]):
             vocab_size=vocab_size,
             weights="float32",
             cache_bytes_per_token=program.cache_bytes_per_token,
+            state_bytes=program.state_bytes,
             features={Feature.FORK, Feature.REWIND, Feature.MULTI_ROW_LOGITS, *program.features},
         )
 
@@ -55,6 +65,7 @@ class ReferenceDecoder(Decoder[ReferenceCache]):
             start=cache.length,
             logit_rows=step.logit_rows,
             layers=cache.layers,
+            states=cache.states,
             adapter=cache.adapter,
             long_context=cache.long_context,
             embeddings=step.embeddings,

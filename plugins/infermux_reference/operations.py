@@ -1,15 +1,16 @@
 """Records an architecture as a list of NumPy functions. A value is the index of the one that makes it."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
-import attrs
 import numpy as np
 
 from infermux.plugin import (
     Activation,
-    Adapter,
     Attention,
-    Embeddings,
+    Convolution,
+    DeltaRule,
+    Experts,
     Feature,
     Floats,
     Function,
@@ -17,28 +18,19 @@ from infermux.plugin import (
     Linear,
     Matrix,
     Norm,
+    SelectiveScan,
     require_handled,
 )
+from infermux_reference.attention import append_and_attend, attend
+from infermux_reference.context import Context
+from infermux_reference.experts import Mixture
 from infermux_reference.functions import FUNCTIONS, normalize
-
-#: Keys and values by layer, each `[kv_heads, tokens, head_size]`. The arrays are replaced, never changed.
-Layers = dict[int, tuple[Floats, Floats]]
-
-
-@attrs.frozen(kw_only=True)
-class Context:
-    tokens: list[int]
-    start: int
-    logit_rows: int
-    layers: Layers
-    adapter: Adapter | None
-    long_context: bool
-    embeddings: Embeddings | None
+from infermux_reference.recurrence import convolve, follow_delta_rule, scan_selectively
 
 
 class NumpyOperations:
     def __init__(self) -> None:
-        self.cache_bytes_per_token = 0
+        self.cache_bytes_per_token = self.state_bytes = 0
         #: Those that depend on the architecture.
         self.features: set[Feature] = set()
         self._program: list[tuple[Callable[..., Floats], tuple[int, ...]]] = []
@@ -49,7 +41,7 @@ class NumpyOperations:
         values: dict[int, Floats] = {}
         for index, (function, inputs) in enumerate(self._program):
             result = function(context, *(values[i] for i in inputs))
-            values = {i: value for i, value in values.items() if self._last_reader[i] > index}
+            values = {i: value for i, value in values.items() if self._last_reader.get(i, 0) > index}
             values[index] = result
         return result
 
@@ -80,12 +72,17 @@ class NumpyOperations:
         require_handled(norm, ("weight", "epsilon"), "reference")
         return self._record(lambda _, x: normalize(x, norm), x)
 
-    def attention(self, qkv: int, attention: Attention) -> int:
+    def attention(self, qkv: int, attention: Attention, sinks: Floats | None = None) -> int:
         shape = ("layer", "heads", "kv_heads", "head_size", "scale", "window", "query_norm", "key_norm")
         rope = ("rope_frequencies", "rotary_size", "rope_scale", "long_rope_frequencies")
         require_handled(attention, shape + rope, "reference")
         self.cache_bytes_per_token += 2 * attention.kv_heads * attention.head_size * 4
-        return self._record(lambda context, qkv: _attend(context, qkv, attention), qkv)
+        return self._record(partial(append_and_attend, of=attention, sinks=sinks), qkv)
+
+    sink_attention = attention
+
+    def shared_attention(self, queries: int, attention: Attention) -> int:
+        return self._record(partial(attend, of=attention), queries)
 
     def activation(self, x: int, activation: Activation) -> int:
         require_handled(activation, ("function", "size"), "reference")
@@ -128,6 +125,44 @@ class NumpyOperations:
         rms = Norm(weight=norm.weight, epsilon=norm.epsilon)
         return self._record(lambda _, x: normalize(x - x.mean(axis=1, keepdims=True), rms) + norm.bias, x)
 
+    def weigh(self, x: int, weights: Floats) -> int:
+        return self._record(lambda _, x: x * weights, x)
+
+    def multiply_groups(self, x: int, factors: int, size: int, width: int) -> int:
+        return self._record(lambda _, x, factors: x * factors.repeat(size, axis=1), x, factors)
+
+    def grouped_columns(self, x: int, start: int, stop: int, size: int, width: int) -> int:
+        picked = np.arange(width).reshape(-1, size)[:, start:stop].reshape(-1)
+        return self._record(lambda _, x: x[:, picked], x)
+
+    def experts(self, x: int, scores: int, experts: Experts) -> int:
+        mixture = Mixture(experts)
+        return self._record(lambda _, x, scores: mixture.mix(x, scores), x, scores)
+
+    def convolution(self, x: int, convolution: Convolution) -> int:
+        width, taps = convolution.weight.shape
+        return self._recur(partial(convolve, of=convolution), convolution.layer, (taps - 1, width), x)
+
+    def delta_rule(self, qkv: int, steps: int, strengths: int, rule: DeltaRule) -> int:
+        shape = (rule.value_heads, rule.key_size, rule.value_size)
+        return self._recur(partial(follow_delta_rule, of=rule), rule.layer, shape, qkv, steps, strengths)
+
+    def selective_scan(self, xbc: int, steps: int, scan: SelectiveScan) -> int:
+        shape = (scan.heads, scan.state_size, scan.head_size)
+        return self._recur(partial(scan_selectively, of=scan), scan.layer, shape, xbc, steps)
+
+    def _recur(
+        self, advance: Callable[..., tuple[Floats, Floats]], layer: int, shape: tuple[int, ...], *inputs: int
+    ) -> int:
+        empty = np.zeros(shape, np.float32)
+        self.state_bytes += empty.nbytes
+
+        def run(context: Context, *inputs: Floats) -> Floats:
+            result, context.states[layer] = advance(context.states.get(layer, empty), *inputs)
+            return result
+
+        return self._record(run, *inputs)
+
     def _load(self, matrix: Matrix) -> Floats:
         if matrix.name not in self._matrices:
             self._matrices[matrix.name] = matrix.load()
@@ -144,37 +179,3 @@ def _replace_rows(context: Context, x: Floats) -> Floats:
         x = x.copy()
         x[list(context.embeddings.positions)] = context.embeddings.rows
     return x
-
-
-def _attend(context: Context, qkv: Floats, attention: Attention) -> Floats:
-    count, size, kv_heads = len(qkv), attention.head_size, attention.kv_heads
-    positions = np.arange(context.start, context.start + count)
-    heads = qkv.reshape(count, -1, size).transpose(1, 0, 2)  # [heads, tokens, size]
-    queries, keys, values = np.split(heads, [attention.heads, attention.heads + kv_heads])
-    frequencies = attention.rope_frequencies
-    if context.long_context and attention.long_rope_frequencies is not None:
-        frequencies = attention.long_rope_frequencies
-    angles = positions[:, None].astype(np.float32) * frequencies
-    queries = _rotate(normalize(queries, attention.query_norm), angles, attention)
-    keys = _rotate(normalize(keys, attention.key_norm), angles, attention)
-    if context.start:
-        past_keys, past_values = context.layers[attention.layer]
-        keys = np.concatenate([past_keys[:, : context.start], keys], axis=1)
-        values = np.concatenate([past_values[:, : context.start], values], axis=1)
-    context.layers[attention.layer] = keys, np.ascontiguousarray(values)
-
-    grouped = queries.reshape(kv_heads, -1, count, size) * attention.scale
-    scores = grouped @ keys[:, None].swapaxes(-1, -2)  # [kv_heads, group, tokens, all tokens]
-    distances = positions[:, None] - np.arange(keys.shape[1])
-    seen = (distances >= 0) & (distances < (attention.window or keys.shape[1]))
-    scores += np.where(seen, np.float32(0), np.float32("-inf"))
-    weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
-    mixed: Floats = weights @ values[:, None] / weights.sum(axis=-1, keepdims=True)
-    return mixed.reshape(attention.heads, count, size).transpose(1, 0, 2).reshape(count, -1)
-
-
-def _rotate(x: Floats, angles: Floats, attention: Attention) -> Floats:
-    size, scale = attention.rotary_size or attention.head_size, attention.rope_scale or 1
-    first, second, rest = np.split(x, [size // 2, size], axis=-1)
-    cos, sin = np.cos(angles) * scale, np.sin(angles) * scale
-    return np.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)

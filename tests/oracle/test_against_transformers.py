@@ -48,7 +48,7 @@ def in_transformers(folder):
 
 def logprobs(model, **inputs):
     with torch.no_grad():
-        return model(**inputs).logits[0].log_softmax(-1).numpy()
+        return model(**inputs, use_cache=False).logits[0].log_softmax(-1).numpy()
 
 
 def assert_same(folder, model, settings=None, **options):

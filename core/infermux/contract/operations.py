@@ -19,7 +19,7 @@ Function = Literal[GateFunction, "gelu", "relu", "sigmoid", "tanh"]
 BASIC_OPERATIONS = frozenset(
     {"embedding", "replace_rows", "linear", "norm", "attention", "activation", "add", "wanted_rows"}
 )
-#: With those of `MoreOperations` that hold no state, which is all that a dense transformer can need.
+#: With those of `MoreOperations` that most other dense transformers need.
 DENSE_OPERATIONS = BASIC_OPERATIONS | {
     "apply",
     "columns",
@@ -181,6 +181,24 @@ class MoreOperations(Operations[T], Protocol[T]):
         """`norm` on each run of `len(norm.weight)` values, in rows of `width`."""
 
     def layer_norm(self, x: T, norm: LayerNorm) -> T: ...
+
+    def weigh(self, x: T, weights: Floats) -> T:
+        """Each row times `weights`, which is as wide."""
+
+    def multiply_groups(self, x: T, factors: T, size: int, width: int) -> T:
+        """Each run of `size` values times its own factor, in rows of `width`."""
+
+    def grouped_columns(self, x: T, start: int, stop: int, size: int, width: int) -> T:
+        """`columns` of each run of `size` values in rows of `width`, end to end."""
+
+    def sink_attention(self, qkv: T, attention: Attention, sinks: Floats) -> T:
+        """`attention`, where each query head's softmax also counts its sink: a score without a value."""
+
+    def shared_attention(self, queries: T, attention: Attention) -> T:
+        """Over the keys and values of the earlier layer `attention.layer`, those of this step included.
+
+        It has that layer's window and key heads. Only the queries are normalised and rotated.
+        """
 
 
 class Architecture(Protocol):

@@ -7,14 +7,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from infermux.contract.errors import ModelError, describe, reraised_as
 from infermux.contract.files import read_json
 from infermux.contract.protocols import Floats
 
-_NUMPY_TYPES = {"F64": "float64", "F32": "float32", "F16": "float16"}
+_PLAIN_TYPES = {"F64": "float64", "F32": "float32", "F16": "float16"}
+_NUMPY_TYPES = _PLAIN_TYPES | {"U8": "uint8"}
 _EIGHT_BIT_TYPES = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
-_FLOAT_TYPES = _NUMPY_TYPES | _EIGHT_BIT_TYPES | {"BF16": "bfloat16"}
+_FLOAT_TYPES = _PLAIN_TYPES | _EIGHT_BIT_TYPES | {"BF16": "bfloat16"}
 _EVERY_ROW = slice(None)
 
 
@@ -47,6 +49,9 @@ class Checkpoint:
     def has_eight_bits(self, name: str) -> bool:
         return name in self and self._stored[name].data_type in _EIGHT_BIT_TYPES
 
+    def has_bytes(self, name: str, shape: tuple[int, ...]) -> bool:
+        return self.shapes.get(name) == shape and self._stored[name].data_type == "U8"
+
     def tensor(self, name: str, shape: tuple[int, ...]) -> Floats:
         self.require(name, shape)
         return self.read(name)
@@ -63,23 +68,26 @@ class Checkpoint:
             )
 
     def read(self, name: str, rows: slice = _EVERY_ROW) -> Floats:
+        values: Floats = self.read_stored(name, rows).astype(np.float32, copy=False)
+        if not np.isfinite([values.min(), values.max()]).all():
+            raise ModelError(f"{name} in {self.name} holds NaN or infinite weights.")
+        return values
+
+    def read_stored(self, name: str, rows: slice) -> NDArray[Any]:
         (path, offset, data_type), (count, *rest) = self._stored[name], self.shapes[name] or (1,)
         if data_type not in _NUMPY_TYPES:
             import ml_dtypes  # noqa: F401 - Teaches NumPy the other types, which takes most of a second.
         start, stop, _ = rows.indices(count)
-        stored = np.empty((stop - start, *rest), _FLOAT_TYPES[data_type])
+        stored = np.empty((stop - start, *rest), (_FLOAT_TYPES | _NUMPY_TYPES)[data_type])
         # Not mapped: a mapping keeps what was read in memory, and crashes if the file is overwritten.
         with reraised_as(ModelError, f"Cannot read {path}"), path.open("rb") as file:
             file.seek(offset + start * math.prod(rest) * stored.itemsize)
             if file.readinto(stored.reshape(-1).view(np.uint8).data) != stored.nbytes:
                 raise OSError("it has become shorter since it was opened")
-        values: Floats = stored.astype(np.float32, copy=False)
-        if not np.isfinite([values.min(), values.max()]).all():
-            raise ModelError(f"{name} in {self.name} holds NaN or infinite weights.")
         if self._on_read and name not in self._read:
             self._read.add(name)
             self._on_read(len(self._read), len(self._stored))
-        return values
+        return stored
 
 
 def _shards(main: Path) -> list[Path]:

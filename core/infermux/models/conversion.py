@@ -15,12 +15,12 @@ from infermux.contract.model.family import LanguageModel
 from infermux.contract.operations import Architecture
 from infermux.models.checkpoint import Checkpoint
 from infermux.models.describing import describe_model, graph_digest, require_operations
-from infermux.models.fp8 import Fp8Checkpoint, read_quantization
 from infermux.models.graph.lowering import lower
 from infermux.models.graph.replay import GraphArchitecture
 from infermux.models.graph.weights import Weights
 from infermux.models.source_digest import source_digest
 from infermux.models.store import key_of
+from infermux.models.stored_forms import plain_tensors
 
 # Raise this whenever an earlier release could not run a converted folder. People ship those.
 _FOLDER_VERSION = 1
@@ -58,8 +58,7 @@ def read_architecture(request: LoadRequest, stage: str = "load") -> Architecture
     model, graph = request.model, read_graph(request)
     require_operations(model.name, graph, request.backend, request.catalog)
     stored = Checkpoint(model.path, lambda done, total: request.progress(stage, done, total))
-    fp8 = read_quantization(model.read_json("config.json"))
-    weights = Weights(graph.logits, Fp8Checkpoint(stored, fp8) if fp8 else stored, graph.stored_as)
+    weights = Weights(graph, plain_tensors(stored, model.read_json("config.json")))
     return GraphArchitecture(graph.logits, weights, graph.max_positions)
 
 

@@ -13,7 +13,7 @@ from infermux.contract.model.family import Family, LanguageModel
 from infermux.contract.model.network import Network
 from infermux.contract.operations import BASIC_OPERATIONS
 from infermux.models.families import infermux_families
-from infermux.models.fp8 import read_quantization
+from infermux.models.stored_forms import read_quantization
 
 
 def families_of(catalog: Catalog) -> Mapping[str, Family]:

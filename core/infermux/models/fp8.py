@@ -16,18 +16,7 @@ _OTHER_SCALES = (".activation_scale", ".input_scale", ".input_scale_ub", ".k_sca
 _EVERY_ROW = slice(None)
 
 
-def read_quantization(config: Mapping[str, Any]) -> Mapping[str, Any] | None:
-    """The settings of an FP8 checkpoint. One that is quantised in any other way is refused."""
-    for part in (config, config.get("text_config") or {}):
-        for key in ("quantization_config", "compression_config", "quantization"):
-            if settings := part.get(key):
-                if not _is_fp8(settings):
-                    raise ModelError(f"{key} in config.json is supported only for FP8 weights")
-                return dict(settings)
-    return None
-
-
-def _is_fp8(settings: Mapping[str, Any]) -> bool:
+def is_fp8(settings: Mapping[str, Any]) -> bool:
     if settings.get("quant_method") == "compressed-tensors":
         return settings.get("format") == "float-quantized" and not settings.get("transform_config")
     return settings.get("quant_method") in ("fp8", "fbgemm_fp8")

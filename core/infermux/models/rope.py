@@ -1,7 +1,7 @@
 """Rotary position embeddings, as a `config.json` describes them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ _OWN_KEYS = {
     "linear": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
     "longrope": ("factor", "attention_factor", "short_factor", "long_factor"),
+    "proportional": ("factor",),
     "yarn": ("factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
 }
 
@@ -28,18 +29,22 @@ def long_context_after(config: Mapping[str, Any]) -> int | None:
         return int(rope["original_max_position_embeddings"]) if rope["rope_type"] == "longrope" else None
 
 
-def read_rope(config: Mapping[str, Any], head_size: int, *, partial: bool = False) -> Rope:
+def read_rope(
+    config: Mapping[str, Any], head_size: int, *, partial: bool = False, ignore: Collection[str] = ()
+) -> Rope:
     """From `rope_parameters`, or from the older `rope_theta` and `rope_scaling`.
 
-    `partial` says that the family follows `partial_rotary_factor`, which is otherwise refused.
+    `partial` says that the family follows `partial_rotary_factor`, which is otherwise refused. So is
+    an unknown parameter, unless `ignore` names it.
     """
     rope = _parameters(config)
     kind = rope["rope_type"]
     if kind not in _OWN_KEYS:
         raise ModelError(f"rope_type '{kind}' in config.json is not supported")
-    if unknown := rope.keys() - {"type", "rope_type", *_COMMON_KEYS, *_OWN_KEYS[kind]}:
+    if unknown := rope.keys() - {"type", "rope_type", *_COMMON_KEYS, *_OWN_KEYS[kind], *ignore}:
         raise ModelError(f"{min(unknown)} among the '{kind}' rope parameters in config.json is not supported")
-    size = int(head_size * rope.get("partial_rotary_factor", 1))
+    share = rope.get("partial_rotary_factor", 1)
+    size = head_size if kind == "proportional" else int(head_size * share)
     if size % 2 or not 0 < size <= head_size:
         raise ModelError(f"head_dim and partial_rotary_factor in config.json would rotate {size} values")
     if size < head_size and not partial:
@@ -49,6 +54,9 @@ def read_rope(config: Mapping[str, Any], head_size: int, *, partial: bool = Fals
     scale, long_frequencies = 1.0, None
     if kind == "linear":
         frequencies /= rope["factor"]
+    elif kind == "proportional":  # The whole head is paired up, and the slow waves stand still.
+        frequencies[int(share * size // 2) :] = 0
+        frequencies /= rope.get("factor", 1)
     elif kind == "llama3":
         # Slow waves are stretched by the factor, fast ones kept, and those between blended.
         turns = rope["original_max_position_embeddings"] * frequencies / (2 * np.pi)
@@ -74,6 +82,13 @@ def read_rope(config: Mapping[str, Any], head_size: int, *, partial: bool = Fals
         scale=float(scale),
         long_frequencies=None if long_frequencies is None else tuple(long_frequencies.tolist()),
     )
+
+
+def read_layer_rope(config: Mapping[str, Any], layer_type: str, head_size: int) -> Rope:
+    """Where `rope_parameters` has an entry for each type of layer."""
+    if not isinstance(parameters := config["rope_parameters"].get(layer_type), Mapping):
+        raise ModelError(f"the rope_parameters of config.json have no entry for {layer_type}")
+    return read_rope({**config, "rope_scaling": None, "rope_parameters": parameters}, head_size)
 
 
 def _yarn_kept(rope: Mapping[str, Any], size: int) -> np.ndarray:

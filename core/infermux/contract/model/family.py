@@ -19,8 +19,11 @@ class LanguageModel:
     logits: Value
     #: The context length.
     max_positions: int
-    #: Other prefixes that checkpoints have for a prefix of the tensors' names. They are tried first.
+    #: What checkpoints may have in the place of a prefix of the tensors' names, or of a part of them that
+    #: starts with a dot. These are tried first.
     stored_as: Mapping[str, Sequence[str]] = attrs.Factory(dict)
+    #: The names of tensors that a checkpoint may hold in its layers, and that the model does not use.
+    leftovers: Collection[str] = ()
 
 
 @attrs.frozen(kw_only=True)

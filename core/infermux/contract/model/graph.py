@@ -47,7 +47,10 @@ class Operation:
 
 @attrs.frozen(eq=False, repr=False)
 class Value:
-    """The result of an operation: one row of `width` numbers for each token. It takes `+` and `*`."""
+    """The result of an operation: one row of `width` numbers for each token. It takes `+` and `*`.
+
+    A product with a narrower value multiplies each run of this one, such as a head, by its own factor.
+    """
 
     operation: Operation
     inputs: tuple["Value", ...]
@@ -57,9 +60,11 @@ class Value:
         return self._pair(Add(), other)
 
     def __mul__(self, other: "Value | float") -> "Value":
-        if isinstance(other, Value):
-            return self._pair(Multiply(), other)
-        return self if other == 1 else Value(Scale(float(other)), (self,), self.width)
+        if not isinstance(other, Value):
+            return self if other == 1 else Value(Scale(float(other)), (self,), self.width)
+        if other.width < self.width and not self.width % other.width:
+            return Value(MultiplyGroups(), (self, other), self.width)
+        return self._pair(Multiply(), other)
 
     def _pair(self, operation: Operation, other: "Value") -> "Value":
         if other.width != self.width:
@@ -184,6 +189,21 @@ class Attend(Operation):
     key_norm: Normalize | None = None
 
 
+@attrs.frozen(kw_only=True)
+class AttendWithSinks(Attend):
+    name = "sink_attention"
+    sinks: Tensor
+
+
+@attrs.frozen(kw_only=True)
+class AttendShared(Operation):
+    """Its inputs are the queries, and the result of the `Attend` whose keys and values they read."""
+
+    name = "shared_attention"
+    needs_all_rows = True
+    query_norm: Normalize | None = None
+
+
 @attrs.frozen
 class Gate(Operation):
     """`function` of the first half of its input, times the second half."""
@@ -209,6 +229,20 @@ class Multiply(Operation):
 
 
 @attrs.frozen
+class MultiplyGroups(Operation):
+    """Its second input has one factor for each run of the first."""
+
+    name = "multiply_groups"
+
+
+@attrs.frozen
+class Weigh(Operation):
+    name = "weigh"
+    #: As wide as the row, or one value for all.
+    weights: Tensor
+
+
+@attrs.frozen
 class Scale(Operation):
     name = "scale"
     factor: float
@@ -226,6 +260,14 @@ class ScaleByPosition(Operation):
 class Columns(Operation):
     name = "columns"
     start: int
+
+
+@attrs.frozen(kw_only=True)
+class GroupedColumns(Operation):
+    name = "grouped_columns"
+    start: int
+    stop: int
+    size: int
 
 
 @attrs.frozen

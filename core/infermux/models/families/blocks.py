@@ -5,11 +5,11 @@ from collections.abc import Callable
 import attrs
 
 from infermux.contract.model.config import ModelConfig
-from infermux.contract.model.family import LanguageModel
+from infermux.contract.model.family import Family, LanguageModel
 from infermux.contract.model.graph import Value
 from infermux.contract.model.network import Network
 
-FULL, SLIDING = "full_attention", "sliding_attention"
+FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 LLAMA_DEFAULTS = {
     "hidden_act": "silu",
     "max_position_embeddings": 2048,
@@ -58,17 +58,25 @@ def project_qkv(net: Network, x: Value, widths: AttentionWidths, *, bias: bool) 
     return [net.linear(x, name, width, bias=bias) for name, width in outputs.items()]
 
 
-def feed_forward(config: ModelConfig, net: Network, x: Value, *, bias: bool = False) -> Value:
-    gate = net.linear(x, "gate_proj", config.count("intermediate_size"), bias=bias)
+def feed_forward(
+    config: ModelConfig, net: Network, x: Value, *, bias: bool = False, size: int | None = None
+) -> Value:
+    gate = net.linear(x, "gate_proj", size or config.count("intermediate_size"), bias=bias)
     up = net.linear(x, "up_proj", gate.width, bias=bias)
     return net.linear(net.apply(config.function("hidden_act"), gate) * up, "down_proj", x.width, bias=bias)
+
+
+def experts(config: ModelConfig, net: Network, x: Value, scores: Value, *, normalize: bool = True) -> Value:
+    size, chosen = config.count("moe_intermediate_size"), config.count("num_experts_per_tok")
+    function = config.function("hidden_act")
+    return net.experts(x, scores, "experts", size=size, chosen=chosen, function=function, normalize=normalize)
 
 
 def pre_norm_decoder(
     config: ModelConfig,
     net: Network,
     attention: Callable[[Network, Value, int], Value],
-    mlp: Callable[[Network, Value], Value] | None = None,
+    mlp: Callable[[Network, Value, int], Value] | None = None,
 ) -> LanguageModel:
     """Llama's layers around a family's own `attention(net, x, layer index)`, and perhaps its own `mlp`."""
     epsilon = config.positive("rms_norm_eps")
@@ -77,18 +85,23 @@ def pre_norm_decoder(
         layer = net.at(f"model.layers.{index}")
         x += attention(layer.at("self_attn"), layer.norm(x, "input_layernorm", epsilon), index)
         y = layer.norm(x, "post_attention_layernorm", epsilon)
-        x += mlp(layer.at("mlp"), y) if mlp else feed_forward(config, layer.at("mlp"), y)
+        x += mlp(layer.at("mlp"), y, index) if mlp else feed_forward(config, layer.at("mlp"), y)
     logits = net.head(net.norm(x, "model.norm", epsilon), "lm_head", tied=config.flag("tie_word_embeddings"))
     return LanguageModel(logits=logits, max_positions=config.count("max_position_embeddings"))
 
 
-def text_part(config: ModelConfig, net: Network, model_type: str) -> LanguageModel:
-    """The language model of a multimodal checkpoint. Its `text_config` may leave out this `model_type`."""
-    text = config.section("text_config").with_defaults(model_type=model_type)
-    model = net.text_model(text.replace(tie_word_embeddings=config.flag("tie_word_embeddings")))
-    # transformers writes the first names by default, and the second with save_original_format=False.
-    stored_as = {
-        "model.": ("language_model.model.", "model.language_model."),
-        "lm_head.": ("language_model.lm_head.",),
-    }
-    return attrs.evolve(model, stored_as=stored_as)
+def multimodal(model_type: str, text_type: str, *, tied: bool = False) -> Family:
+    """Runs the language model of a multimodal checkpoint. The other arguments are its config's defaults."""
+
+    def build(config: ModelConfig, net: Network) -> LanguageModel:
+        text = config.section("text_config").with_defaults(model_type=text_type)
+        is_tied = config.with_defaults(tie_word_embeddings=tied).flag("tie_word_embeddings")
+        model = net.text_model(text.replace(tie_word_embeddings=is_tied))
+        # transformers writes one or the other, by the family and by `save_original_format`.
+        prefixes = {
+            "model.": ("language_model.model.", "model.language_model."),
+            "lm_head.": ("language_model.lm_head.",),
+        }
+        return attrs.evolve(model, stored_as={**model.stored_as, **prefixes})
+
+    return Family(model_types=(model_type,), build=build)

@@ -64,11 +64,7 @@ def _ropes(config: ModelConfig, head_size: int) -> list[Rope]:
     return [read_rope(config.replace(rope_scaling=None, rope_parameters=x), head_size) for x in (near, far)]
 
 
-def _gemma3(config: ModelConfig, net: Network) -> LanguageModel:
-    return blocks.text_part(config.with_defaults(tie_word_embeddings=True), net, "gemma3_text")
-
-
 FAMILIES = [
     Family(model_types=("gemma3_text",), build=_gemma3_text),
-    Family(model_types=("gemma3",), build=_gemma3),
+    blocks.multimodal("gemma3", "gemma3_text", tied=True),
 ]

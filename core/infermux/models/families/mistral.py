@@ -46,12 +46,8 @@ def _ministral3(config: ModelConfig, net: Network) -> LanguageModel:
     return _mistral(config.replace(rope_scaling=rope), net, growth, period)
 
 
-def _mistral3(config: ModelConfig, net: Network) -> LanguageModel:
-    return blocks.text_part(config.with_defaults(tie_word_embeddings=True), net, "mistral")
-
-
 FAMILIES = [
     Family(model_types=("mistral",), build=_mistral),
     Family(model_types=("ministral3",), build=_ministral3),
-    Family(model_types=("mistral3",), build=_mistral3),
+    blocks.multimodal("mistral3", "mistral", tied=True),
 ]

@@ -21,7 +21,7 @@ def _phi3(config: ModelConfig, net: Network) -> LanguageModel:
         mixed = net.attention(q, k, v, head_size=widths.head, rope=rope, window=windows[index])
         return net.linear(mixed, "o_proj", x.width)
 
-    def mlp(net: Network, x: Value) -> Value:
+    def mlp(net: Network, x: Value, _index: int) -> Value:
         gate, up = net.split(net.linear(x, "gate_up_proj", 2 * inner), (inner, inner))
         return net.linear(net.apply(config.function("hidden_act"), gate) * up, "down_proj", x.width)
 

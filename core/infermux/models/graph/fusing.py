@@ -1,10 +1,13 @@
 """Turns a family's plain steps into the few large operations that runtimes have fast kernels for."""
 
+from typing import cast
+
 import attrs
 
 from infermux.contract.model.graph import (
     Apply,
     Attend,
+    AttendShared,
     Columns,
     Concatenate,
     Gate,
@@ -14,7 +17,7 @@ from infermux.contract.model.graph import (
     Project,
     Value,
 )
-from infermux.models.graph.rewriting import readers_of, rewrite
+from infermux.models.graph.rewriting import readers_of, rewrite, routers_of
 
 
 def fuse(result: Value) -> Value:
@@ -23,6 +26,12 @@ def fuse(result: Value) -> Value:
 
 
 def _take_in_head_norms(value: Value) -> Value:
+    if isinstance(value.operation, AttendShared):
+        queries, earlier = value.inputs
+        norm = _head_norm(queries, cast(Attend, earlier.operation).head_size)
+        return (
+            Value(AttendShared(query_norm=norm), (*queries.inputs, earlier), value.width) if norm else value
+        )
     if not isinstance(attend := value.operation, Attend):
         return value
     queries, keys, values = value.inputs[0].inputs
@@ -45,10 +54,12 @@ def _head_norm(x: Value, head_size: int) -> Normalize | None:
 def _stack_projections(result: Value) -> Value:
     """Those that read the same value become one product, and each of them some of its columns."""
     readers, new = readers_of(result), dict[Value, Value]()
+    apart = routers_of(result)  # They keep more bits than their neighbours.
     for value in result.history():
         if value not in new:
             new[value] = attrs.evolve(value, inputs=tuple(new[x] for x in value.inputs))
         rivals = {x: p for x in readers[value] if isinstance(p := x.operation, Project) and not p.is_head}
+        rivals = {x: project for x, project in rivals.items() if x not in apart}
         if len(rivals) > 1:
             project = Project(modules=tuple(module for rival in rivals.values() for module in rival.modules))
             stacked, start = Value(project, (new[value],), project.shape[0]), 0
@@ -61,21 +72,25 @@ def _stack_projections(result: Value) -> Value:
 def _take_in_gate(value: Value) -> Value:
     match value:
         case Value(Multiply(), [Value(Apply("silu" | "gelu_tanh" as function), [gate]), up]):
-            if both := _whole([gate, up]):
+            if both := _joined(gate, up):
                 return Value(Gate(function), (both,), value.width)
     return value
 
 
 def _join_adjacent(value: Value) -> Value:
-    return (isinstance(value.operation, Concatenate) and _whole(list(value.inputs))) or value
+    if not isinstance(value.operation, Concatenate):
+        return value
+    parts = [value.inputs[0]]
+    for part in value.inputs[1:]:
+        parts[-1:] = [both] if (both := _joined(parts[-1], part)) else [parts[-1], part]
+    return attrs.evolve(value, inputs=tuple(parts)) if len(parts) > 1 else parts[0]
 
 
-def _whole(parts: list[Value]) -> Value | None:
-    """The value of which these are all the columns, in order."""
-    start = 0
-    for part in parts:
-        if part.operation != Columns(start) or part.inputs != parts[0].inputs:
-            return None
-        start += part.width
-    [source] = parts[0].inputs
-    return source if start == source.width else None
+def _joined(first: Value, second: Value) -> Value | None:
+    """The two as one, if they are neighbouring columns of the same value."""
+    if not isinstance(columns := first.operation, Columns) or first.inputs != second.inputs:
+        return None
+    if second.operation != Columns(columns.start + first.width):
+        return None
+    width, [source] = first.width + second.width, first.inputs
+    return source if width == source.width else attrs.evolve(first, width=width)

@@ -1,23 +1,20 @@
 """A graph and its weights, as calls of a backend's operations."""
 
-import itertools
-from collections.abc import Iterator
+from collections.abc import Mapping
 from typing import TypeVar, cast
 
 import attrs
 import numpy as np
 
+from infermux.contract.all_operations import AllOperations
 from infermux.contract.model import graph
+from infermux.contract.model.expert_layers import MixExperts
 from infermux.contract.model.graph import Rope, Value
-from infermux.contract.operations import (
-    Activation,
-    Attention,
-    BlockFormat,
-    LayerNorm,
-    MoreOperations,
-    Operations,
-)
+from infermux.contract.model.recurrent_layers import Recurrent
+from infermux.contract.operations import Activation, Attention, BlockFormat, LayerNorm, Operations
 from infermux.contract.protocols import Floats
+from infermux.models.graph.expert_weights import read_experts
+from infermux.models.graph.recurrent_replay import build_recurrent
 from infermux.models.graph.rows import whole_rows_first
 from infermux.models.graph.spread_stream import spread_stream
 from infermux.models.graph.weights import Weights
@@ -40,10 +37,15 @@ class GraphArchitecture:
         return self._weights.block_formats()
 
     def build(self, operations: Operations[T]) -> T:
-        more = cast(MoreOperations[T], operations)  # The backend has stated all that this graph needs.
+        more = cast(AllOperations[T], operations)  # The backend has stated all that this graph needs.
         built: dict[Value, T] = {}
-        layers = itertools.count()
-        for value in whole_rows_first(self._logits):
+        order = whole_rows_first(self._logits)
+        layers = {
+            value: number
+            for kind in (graph.Attend, Recurrent)
+            for number, value in enumerate(x for x in order if isinstance(x.operation, kind))
+        }
+        for value in order:
             built[value] = self._build(value, [built[x] for x in value.inputs], more, layers)
         return built[self._logits]
 
@@ -51,7 +53,7 @@ class GraphArchitecture:
         logits = spread_stream(self._logits)
         return attrs.evolve(self, logits=logits) if logits else None
 
-    def _build(self, value: Value, inputs: list[T], to: MoreOperations[T], layers: Iterator[int]) -> T:
+    def _build(self, value: Value, inputs: list[T], to: AllOperations[T], layers: Mapping[Value, int]) -> T:
         weights, width = self._weights, value.width
         match value.operation, inputs:
             case graph.Embed() as embed, []:
@@ -67,8 +69,22 @@ class GraphArchitecture:
             case graph.LayerNormalize() as norm, [x]:
                 weight, bias = weights.array(norm.weight, width, 1), weights.array(norm.bias, width, 0)
                 return to.layer_norm(x, LayerNorm(weight=weight, bias=bias, epsilon=norm.epsilon))
+            case graph.AttendWithSinks() as attend, [x]:
+                return to.sink_attention(
+                    x, self._attention(attend, layers[value]), weights.read(attend.sinks)
+                )
             case graph.Attend() as attend, [x]:
-                return to.attention(x, self._attention(attend, next(layers)))
+                return to.attention(x, self._attention(attend, layers[value]))
+            case graph.AttendShared(query_norm=query_norm), [x, _]:
+                earlier = value.inputs[1]
+                like = attrs.evolve(
+                    cast(graph.Attend, earlier.operation), query_norm=query_norm, key_norm=None
+                )
+                return to.shared_attention(x, self._attention(like, layers[earlier]))
+            case Recurrent(), _:
+                return build_recurrent(value, inputs, to, weights, layers[value])
+            case MixExperts() as mix, [x, scores]:
+                return to.experts(x, scores, read_experts(mix, weights.read))
             case graph.Gate(function), [x]:
                 return to.activation(x, Activation(function=function, size=width))
             case graph.Apply(function), [x]:
@@ -77,12 +93,18 @@ class GraphArchitecture:
                 return to.add(x, y)
             case graph.Multiply(), [x, y]:
                 return to.multiply(x, y)
+            case graph.MultiplyGroups(), [x, factors]:
+                return to.multiply_groups(x, factors, width // value.inputs[1].width, width)
+            case graph.Weigh(tensor), [x]:
+                return to.weigh(x, np.resize(weights.read(tensor), width))
             case graph.Scale(factor), [x]:
                 return to.scale(x, factor)
             case graph.ScaleByPosition(growth=growth, period=period), [x]:
                 return to.scale_by_position(x, growth, period)
             case graph.Columns(start), [x]:
                 return to.columns(x, start, start + width)
+            case graph.GroupedColumns(start=start, stop=stop, size=size), [x]:
+                return to.grouped_columns(x, start, stop, size, value.inputs[0].width)
             case graph.Concatenate(), parts:
                 return to.concatenate(parts)
             case graph.WantedRows(), [x]:

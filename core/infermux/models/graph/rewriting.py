@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 
 import attrs
 
+from infermux.contract.model.expert_layers import MixExperts
 from infermux.contract.model.graph import Operation, Value
 
 
@@ -32,3 +33,8 @@ def readers_of(result: Value) -> Mapping[Value, list[Value]]:
         for source in value.inputs:
             readers[source].append(value)
     return readers
+
+
+def routers_of(result: Value) -> set[Value]:
+    """The values that choose among experts."""
+    return {value.inputs[1] for value in result.history() if isinstance(value.operation, MixExperts)}

@@ -7,7 +7,7 @@ in float16.
 
 import attrs
 
-from infermux.contract.model.graph import Add, LayerNormalize, Normalize, Project, Scale, Value
+from infermux.contract.model.graph import Add, LayerNormalize, Normalize, Project, Scale, Value, Weigh
 
 
 def fold_scales(result: Value) -> Value:
@@ -28,6 +28,8 @@ def fold_scales(result: Value) -> Value:
             case ((Normalize() | LayerNormalize() as norm), [(x, pending)]):
                 norm = attrs.evolve(norm, epsilon=norm.epsilon / pending**2)
                 folded[value] = Value(norm, (x,), value.width), 1
+            case Weigh(), [(x, pending)]:
+                folded[value] = attrs.evolve(value, inputs=(x,)), pending
             case Add(), [(x, pending), (y, other)]:
                 folded[value] = x + _times(y, other / pending), pending
             case _:

@@ -5,7 +5,7 @@ import math
 import attrs
 
 from infermux.contract.model.graph import Apply, Attend, Gate, Multiply, Project, Value
-from infermux.models.graph.rewriting import with_operations
+from infermux.models.graph.rewriting import routers_of, with_operations
 
 # Of the layers' weights.
 _SHARE = 0.17
@@ -14,7 +14,7 @@ _NARROW = 1 << 16
 
 
 def mark_sensitive(result: Value) -> Value:
-    """The head, and those whose rounding costs the most accuracy a byte, as many as fit the share.
+    """The head, routers, and those whose rounding costs the most accuracy a byte, as far as the share goes.
 
     No later layer corrects the last feed-forward blocks, which write straight to the logits. Next come the
     queries, keys and values, most of all in the middle layers, where attention is sharpest.
@@ -29,6 +29,7 @@ def mark_sensitive(result: Value) -> Value:
     ranked += [*downs[-2:-1], *(qkvs[index] for index in from_the_middle)]
 
     kept = {qkv: sizes[qkv] for qkv in qkvs if sizes[qkv] < _NARROW}
+    kept |= {router: sizes[router] for router in routers_of(result) & sizes.keys()}
     room = _SHARE * sum(sizes.values())
     for x in ranked:
         if sum(kept.values()) + sizes[x] <= room:

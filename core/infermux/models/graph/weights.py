@@ -2,18 +2,20 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
 
 from infermux.contract.errors import ModelError
-from infermux.contract.model.graph import Embed, Normalize, Project, Tensor, Value
+from infermux.contract.model.family import LanguageModel
+from infermux.contract.model.graph import Embed, Normalize, Project, Tensor
 from infermux.contract.operations import BlockFormat, Blocks, Linear, Matrix, Norm, StoredBlocks
 from infermux.contract.protocols import Floats
 from infermux.models.spreading import spread_weights
 
 _BAND_VALUES = 1 << 20
+_EVERY_ROW = slice(None)
 _LAYERS = re.compile(r"(.+?\.)\d+\.")
 
 
@@ -43,23 +45,20 @@ class BlockTensors(Protocol):
 
 
 class Weights:
-    def __init__(
-        self,
-        result: Value,
-        tensors: Tensors,
-        stored_as: Mapping[str, Sequence[str]],
-        blocks: BlockTensors | None = None,
-    ) -> None:
+    def __init__(self, model: LanguageModel, tensors: Tensors, blocks: BlockTensors | None = None) -> None:
         """Refuses a checkpoint that does not hold just what the graph calls for."""
-        self._tensors, self._stored_as, self._blocks = tensors, stored_as, blocks
-        operations = [value.operation for value in result.history()]
+        self._tensors, self._stored_as, self._blocks = tensors, model.stored_as, blocks
+        operations = [value.operation for value in model.logits.history()]
         self._names = {tensor: self._find(tensor.name) for x in operations for tensor in x.tensors()}
         for head in operations:
             if isinstance(head, Project) and head.tied_to:
                 self._tie(head.modules[0].weight, head.tied_to)
         for tensor, name in self._names.items():
             tensors.require(name, tensor.shape)
-        self._refuse_unused()
+        self._refuse_unused(model.leftovers)
+
+    def read(self, tensor: Tensor, rows: slice = _EVERY_ROW) -> Floats:
+        return self._tensors.read(self._names[tensor], rows)
 
     def block_format(self, tensor: Tensor) -> BlockFormat | None:
         return self._blocks.block_format(self._names[tensor]) if self._blocks else None
@@ -68,7 +67,7 @@ class Weights:
         return {form for tensor in self._names if (form := self.block_format(tensor))}
 
     def array(self, tensor: Tensor | None, size: int, if_none: float) -> Floats:
-        return self._tensors.read(self._names[tensor]) if tensor else np.full(size, if_none, np.float32)
+        return self.read(tensor) if tensor else np.full(size, if_none, np.float32)
 
     def norm(self, norm: Normalize, size: int) -> Norm:
         weight = (self.array(norm.weight, size, 1) + np.float32(norm.offset)) * np.float32(norm.gain)
@@ -111,7 +110,7 @@ class Weights:
         rest = values
         for tensor, gain in parts:
             for rows in _bands(tensor):
-                np.multiply(self._tensors.read(self._names[tensor], rows), np.float32(gain), out=rest[rows])
+                np.multiply(self.read(tensor, rows), np.float32(gain), out=rest[rows])
             rest = rest[tensor.shape[0] :]
         return values
 
@@ -137,10 +136,8 @@ class Weights:
         return StoredBlocks(format=form, load=load)
 
     def _find(self, name: str) -> str:
-        names = [
-            *stored_names(name, self._stored_as),
-            name.removeprefix("model."),
-        ]  # A model without its head.
+        without_head = name.removeprefix("model.")
+        names = [*stored_names(name, self._stored_as), without_head]
         return next((name for name in names if name in self._tensors.shapes), names[0])
 
     def _tie(self, head: Tensor, table: Tensor) -> None:
@@ -156,9 +153,9 @@ class Weights:
                 return
         names[head] = names[table]
 
-    def _refuse_unused(self) -> None:
+    def _refuse_unused(self, leftovers: Collection[str]) -> None:
         """A layer with more tensors than its family knows is a variant that would run wrongly."""
-        used = set(self._names.values())
+        used = {*self._names.values(), *map(self._find, leftovers)}
         layers = tuple({match[1] for name in used if (match := _LAYERS.match(name))})
         for name in self._tensors.shapes:
             # Old checkpoints store their rope frequencies, which the config gives too.
@@ -170,13 +167,11 @@ class Weights:
 
 def stored_names(name: str, stored_as: Mapping[str, Sequence[str]]) -> list[str]:
     """What checkpoints and adapters may call the tensor or layer that a graph calls `name`."""
-    renamed = (
-        other + name.removeprefix(prefix)
-        for prefix, others in stored_as.items()
-        for other in others
-        if name.startswith(prefix)
-    )
-    return [*renamed, name]
+    names = [name]
+    for part, others in stored_as.items():
+        holders = [x for x in names if (part in x if part.startswith(".") else x.startswith(part))]
+        names[:0] = [holder.replace(part, other, 1) for holder in holders for other in others]
+    return names
 
 
 def _bands(tensor: Tensor) -> Iterator[slice]:
