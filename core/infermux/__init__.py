@@ -44,11 +44,18 @@ from infermux.contract.results import (
 )
 from infermux.contract.vision import Picture
 from infermux.loading.load import load
-from infermux.loading.pipelines import load_painter, load_speaker, load_transcriber
+from infermux.loading.pipelines import (
+    load_embedder,
+    load_painter,
+    load_reranker,
+    load_speaker,
+    load_transcriber,
+)
 from infermux.text.streamer import TextStreamer
 
 if TYPE_CHECKING:
     from infermux.pipelines.diffusion import ImageGenerationPerfMetrics, Painter, Painting
+    from infermux.pipelines.embedding import Embedder, EmbeddingPerfMetrics, Embeddings, Ranking, Reranker
     from infermux.pipelines.speech import Speaker, Speech, Text2SpeechPerfMetrics
     from infermux.pipelines.whisper import (
         Segment,
@@ -64,9 +71,11 @@ else:
         """A program that only chats need not wait for the other pipelines' imports."""
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from infermux.pipelines import diffusion, speech, whisper
+        from infermux.pipelines import diffusion, embedding, speech, whisper
 
-        return next(getattr(part, name) for part in (diffusion, speech, whisper) if name in part.__all__)
+        return next(
+            getattr(part, name) for part in (diffusion, embedding, speech, whisper) if name in part.__all__
+        )
 
     def __dir__() -> list[str]:
         return __all__
@@ -82,6 +91,9 @@ __all__ = [
     "ConfigError",
     "ContextOverflowError",
     "DeviceUnavailableError",
+    "Embedder",
+    "EmbeddingPerfMetrics",
+    "Embeddings",
     "Engine",
     "EngineInfo",
     "Feature",
@@ -98,7 +110,9 @@ __all__ = [
     "Painting",
     "PerfMetrics",
     "Picture",
+    "Ranking",
     "RawMetrics",
+    "Reranker",
     "Response",
     "Segment",
     "Session",
@@ -122,7 +136,9 @@ __all__ = [
     "WhisperTextStreamer",
     "Word",
     "load",
+    "load_embedder",
     "load_painter",
+    "load_reranker",
     "load_speaker",
     "load_transcriber",
 ]

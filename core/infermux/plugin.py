@@ -5,6 +5,15 @@ from typing import TYPE_CHECKING
 from infermux.contract.all_operations import ALL_OPERATIONS, AllOperations
 from infermux.contract.backend import Backend, Device, LoadRequest, Prompt
 from infermux.contract.decoder import Adapter, Cache, CacheSpec, Decoder, DecoderInfo, Embeddings, Step
+from infermux.contract.encoder import (
+    ENCODER_OPERATIONS,
+    SELF_ATTENTION_FIELDS,
+    Encoder,
+    EncoderArchitecture,
+    EncoderOperations,
+    SelfAttention,
+    TextBatch,
+)
 from infermux.contract.errors import (
     BackendUnavailableError,
     CacheFullError,
@@ -28,6 +37,7 @@ from infermux.contract.files import ModelFiles, Store
 from infermux.contract.graph import Graph, Port
 from infermux.contract.hooks import hookimpl
 from infermux.contract.model.config import ModelConfig
+from infermux.contract.model.encoders import EncoderFamily, EncoderModel, EncoderNetwork
 from infermux.contract.model.family import Family, LanguageModel
 from infermux.contract.model.graph import Rope, Value
 from infermux.contract.model.network import Network
@@ -72,6 +82,7 @@ from infermux.models.conversion import (
     require_convertible,
     require_weights,
 )
+from infermux.models.encoders.conversion import convert_encoder, read_encoder
 from infermux.models.families.blocks import AttentionWidths, read_widths, read_windows
 from infermux.models.quantize import Quantized, pack_nibbles, quantize_int4, quantize_int8, to_float16
 from infermux.models.rope import read_layer_rope, read_rope
@@ -95,6 +106,8 @@ __all__ = [
     "ALL_OPERATIONS",
     "BASIC_OPERATIONS",
     "DENSE_OPERATIONS",
+    "ENCODER_OPERATIONS",
+    "SELF_ATTENTION_FIELDS",
     "Activation",
     "Adapter",
     "AllOperations",
@@ -126,6 +139,12 @@ __all__ = [
     "Device",
     "DeviceUnavailableError",
     "Embeddings",
+    "Encoder",
+    "EncoderArchitecture",
+    "EncoderFamily",
+    "EncoderModel",
+    "EncoderNetwork",
+    "EncoderOperations",
     "Engine",
     "EngineInfo",
     "EngineSettings",
@@ -162,6 +181,7 @@ __all__ = [
     "Rope",
     "Runtime",
     "SelectiveScan",
+    "SelfAttention",
     "Session",
     "SessionBusyError",
     "SessionFileError",
@@ -170,18 +190,21 @@ __all__ = [
     "Store",
     "StoredBlocks",
     "TextAssets",
+    "TextBatch",
     "TokenLogprob",
     "Tokenizer",
     "ToolCall",
     "UnsupportedFeatureError",
     "Value",
     "convert_checkpoint",
+    "convert_encoder",
     "hadamard",
     "hookimpl",
     "pack_nibbles",
     "quantize_int4",
     "quantize_int8",
     "read_architecture",
+    "read_encoder",
     "read_layer_rope",
     "read_rope",
     "read_text_assets",

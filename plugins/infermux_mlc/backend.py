@@ -5,7 +5,16 @@ from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from infermux.plugin import DENSE_OPERATIONS, Backend, Device, Engine, Graph, LoadRequest, require_convertible
+from infermux.plugin import (
+    DENSE_OPERATIONS,
+    Backend,
+    Device,
+    Encoder,
+    Engine,
+    Graph,
+    LoadRequest,
+    require_convertible,
+)
 from infermux_mlc.devices import install
 from infermux_mlc.options import MLCOptions
 
@@ -64,3 +73,11 @@ class MLCBackend(Backend):
 
     def runs_graphs(self, device: Device) -> bool:
         return device.kind == "cpu"
+
+    def load_encoder(self, request: LoadRequest) -> Encoder:
+        from infermux_mlc.encode.encoder import MLCEncoder
+
+        return MLCEncoder(request)
+
+    def encoder_formats(self, device: Device) -> list[str]:
+        return ["safetensors"] if device.kind == "cpu" else []

@@ -4,7 +4,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from infermux.plugin import DENSE_OPERATIONS, Backend, Device, Engine, Graph, LoadRequest, require_convertible
+from infermux.plugin import (
+    DENSE_OPERATIONS,
+    Backend,
+    Device,
+    Encoder,
+    Engine,
+    Graph,
+    LoadRequest,
+    require_convertible,
+)
 from infermux_onnxruntime.devices.distributions import describe_clash
 from infermux_onnxruntime.options import OnnxRuntimeOptions
 
@@ -49,3 +58,8 @@ class OnnxRuntimeBackend(Backend):
         from infermux_onnxruntime.graph import OnnxRuntimeGraph
 
         return OnnxRuntimeGraph(request, path)
+
+    def load_encoder(self, request: LoadRequest) -> Encoder:
+        from infermux_onnxruntime.encode.encoder import OnnxRuntimeEncoder
+
+        return OnnxRuntimeEncoder(request)

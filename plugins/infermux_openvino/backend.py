@@ -4,7 +4,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from infermux.plugin import DENSE_OPERATIONS, Backend, Device, Engine, Graph, LoadRequest, require_convertible
+from infermux.plugin import (
+    DENSE_OPERATIONS,
+    Backend,
+    Device,
+    Encoder,
+    Engine,
+    Graph,
+    LoadRequest,
+    require_convertible,
+)
 from infermux_openvino.options import OpenVINOOptions
 
 
@@ -51,3 +60,11 @@ class OpenVINOBackend(Backend):
 
     def runs_graphs(self, device: Device) -> bool:
         return device.kind != "npu"  # It needs every shape at load.
+
+    def load_encoder(self, request: LoadRequest) -> Encoder:
+        from infermux_openvino.encode.encoder import OpenVINOEncoder
+
+        return OpenVINOEncoder(request)
+
+    def encoder_formats(self, device: Device) -> list[str]:
+        return ["safetensors", "openvino", "onnx"] if self.runs_graphs(device) else []

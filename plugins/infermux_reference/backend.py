@@ -4,7 +4,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from infermux.plugin import ALL_OPERATIONS, Backend, Device, Engine, Graph, LoadRequest, require_convertible
+from infermux.plugin import (
+    ALL_OPERATIONS,
+    Backend,
+    Device,
+    Encoder,
+    Engine,
+    Graph,
+    LoadRequest,
+    require_convertible,
+)
 
 
 class ReferenceBackend(Backend):
@@ -29,3 +38,8 @@ class ReferenceBackend(Backend):
         from infermux_reference.graph import ReferenceGraph
 
         return ReferenceGraph(path, request.threads)
+
+    def load_encoder(self, request: LoadRequest) -> Encoder:
+        from infermux_reference.encoder import ReferenceEncoder
+
+        return ReferenceEncoder(request)

@@ -7,9 +7,11 @@ from typing import Any, Literal
 
 import attrs
 
+from infermux.contract.encoder import Encoder
 from infermux.contract.errors import ModelError, UnsupportedFeatureError, reraised_as
 from infermux.contract.files import ModelFiles, Store
 from infermux.contract.graph import CheckedGraph, Graph
+from infermux.contract.model.encoders import EncoderFamily
 from infermux.contract.model.family import Family
 from infermux.contract.operations import BASIC_OPERATIONS
 from infermux.contract.protocols import Engine, Progress
@@ -42,6 +44,8 @@ class Catalog:
     families: Mapping[str, Family] | None = None
     #: Each backend's `operations`, by its name.
     operations: Mapping[str, Collection[str]] = attrs.Factory(dict)
+    #: The encoders that plugins bring, by model type.
+    encoders: Mapping[str, EncoderFamily] = attrs.Factory(dict)
 
 
 @attrs.frozen(kw_only=True)
@@ -70,6 +74,8 @@ class LoadRequest:
     catalog: Catalog = attrs.Factory(Catalog)
     #: The backend's `default_weights` on this device.
     default_weights: WeightType = "int8"
+    #: The backend's `load_encoder`.
+    encoder_loader: Callable[["LoadRequest"], Encoder] | None = None
 
     @property
     def weights(self) -> WeightType:
@@ -135,6 +141,18 @@ class Backend(ABC):
     def runs_graphs(self, device: Device) -> bool:
         """Whether `load_graph` works on that device."""
         return type(self).load_graph is not Backend.load_graph
+
+    def load_encoder(self, request: LoadRequest) -> Encoder:
+        """The request's checkpoint, to embed or rerank with. `read_encoder` describes it."""
+        raise UnsupportedFeatureError(f"The {self.name} backend runs no encoders. {GRAPH_REMEDY}")
+
+    def encoder_formats(self, device: Device) -> Sequence[str]:
+        """The embedders and rerankers that run on that device, best first.
+
+        `safetensors` go to `load_encoder`, and exports (`onnx`, `openvino`) to `load_graph`.
+        """
+        has_own = type(self).load_encoder is not Backend.load_encoder
+        return ["safetensors"] * has_own + ["onnx"] * self.runs_graphs(device)
 
     def default_weights(self, device: Device) -> WeightType:
         """What `weights = "auto"` converts a checkpoint to."""

@@ -40,6 +40,9 @@ class UnsupportedFeatureError(InfermuxError):
 class ContextOverflowError(InfermuxError):
     """The session would hold `needed` tokens, and may hold `limit`. It is unchanged."""
 
+    #: Where an embedder or a reranker raises it, the text that has too many tokens.
+    index: int | None = None
+
     def __init__(self, needed: int, limit: int) -> None:
         super().__init__(needed, limit)
         self.needed = needed

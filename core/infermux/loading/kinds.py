@@ -11,6 +11,7 @@ from infermux.contract.errors import ConfigError, ModelError
 from infermux.contract.files import read_json
 from infermux.contract.protocols import Progress
 from infermux.contract.settings import EngineSettings
+from infermux.models.encoders.folder import has_architecture, nearest, task_of
 from infermux.models.layout import (
     CHECKPOINT,
     DIFFUSION,
@@ -63,7 +64,25 @@ PAINTER = Kind(
     pipeline="infermux.pipelines.diffusion:Painter",
     description="a diffusion model (a folder with model_index.json, from `optimum-cli export onnx`)",
 )
-KINDS = {kind.name: kind for kind in (TRANSCRIBER, SPEAKER, PAINTER)}
+EMBEDDER = Kind(
+    name="embedder",
+    command="embed",
+    format=CHECKPOINT,
+    pipeline="infermux.pipelines.embedding:Embedder",
+    description="an embedding model (an encoder, or any model with sentence-transformers' modules.json)",
+    default_model="sentence-transformers/all-MiniLM-L6-v2",
+)
+RERANKER = Kind(
+    name="reranker",
+    command="rerank",
+    format=CHECKPOINT,
+    pipeline="infermux.pipelines.embedding:Reranker",
+    description="a cross-encoder (a model that scores a query and a document together)",
+    default_model="cross-encoder/ms-marco-MiniLM-L6-v2",
+)
+#: Their exports load too.
+ENCODER_KINDS = (EMBEDDER, RERANKER)
+KINDS = {kind.name: kind for kind in (TRANSCRIBER, SPEAKER, PAINTER, *ENCODER_KINDS)}
 
 
 def with_default_model(kind: Kind, table: dict[str, object]) -> EngineSettings:
@@ -97,12 +116,16 @@ def kind_among(model: Found, files: Collection[str], local: Callable[[str], Path
         return by_format
     configs = (name for name in side_files(model, files) if name.rpartition("/")[2] == "config.json")
     is_whisper = any(read_json(local(name)).get("model_type") == "whisper" for name in configs)
-    return TRANSCRIBER if is_whisper else None
+    return TRANSCRIBER if is_whisper else KINDS.get(task_of(model, files, local) or "")
 
 
 def require_kind(wanted: Kind | None, source: Source, model: Found, progress: Progress) -> None:
     """Refuse a model that another loader takes. `None` is a chat model. No weights are downloaded."""
     actual = kind_of(source, model, progress)
+    if wanted in ENCODER_KINDS and actual is wanted:
+        return
+    if wanted is not actual and _may_serve_as(wanted, actual, source, model, progress):
+        return
     if actual is not None and actual is not wanted:
         raise ModelError(
             f"{source.name} is {actual.description.partition(' (')[0]}. "
@@ -113,6 +136,23 @@ def require_kind(wanted: Kind | None, source: Source, model: Found, progress: Pr
         raise ModelError(f"{source.name} is not {wanted.description}. {remedy}")
     if wanted is PAINTER:
         _require_paintable(source, model, progress)
+
+
+def _may_serve_as(
+    wanted: Kind | None, actual: Kind | None, source: Source, model: Found, progress: Progress
+) -> bool:
+    """The files do not always say what a model is for."""
+    if actual not in (None, *ENCODER_KINDS) or not (name := nearest("config.json", model, source.files)):
+        return False
+    config = read_json(source.local(name, progress))
+    if has_architecture(config, "ForCausalLM"):  # Qwen3-Reranker answers yes or no, as a chat model does.
+        return wanted is None or (
+            wanted is RERANKER and actual is None and config.get("model_type") == "qwen3"
+        )
+    # A model with no head cannot chat, and may be an encoder that a plugin or an export brings.
+    return (
+        wanted is EMBEDDER and actual is None and not has_architecture(config, ("Generation", "LMHeadModel"))
+    )
 
 
 def _is_voice_name(model: str) -> bool:

@@ -8,14 +8,15 @@ from typing import Any, TypeVar
 
 import attrs
 
-from infermux.contract.backend import Backend, LoadRequest
+from infermux.contract.backend import Backend, Catalog, LoadRequest
 from infermux.contract.errors import ConfigError, ModelError, reraised_as
 from infermux.contract.fields import normal_key, parse, parse_fields
 from infermux.contract.protocols import Engine, Progress
 from infermux.loading import machine
 from infermux.loading.config import Config, read_config
 from infermux.loading.draft import draft_settings, require_consistent_drafting
-from infermux.loading.kinds import Kind, require_kind
+from infermux.loading.encoders import fetch_modules
+from infermux.loading.kinds import ENCODER_KINDS, Kind, require_kind
 from infermux.loading.registry import Registry, states_more
 from infermux.loading.selection import Selection, first_that_runs
 from infermux.models.conversion import checking_for, require_known_version
@@ -117,7 +118,7 @@ def with_request(
                 backend.options, options[normal_key(backend.name)], f"[backends.{backend.name}]"
             )
             with checking_for(backend.name, registry.catalog):
-                _fetch(selection, config.kind, progress)
+                _fetch(selection, config.kind, registry.catalog, progress)
             require_known_version(model := selection.source.describe(selection.model))
             request = LoadRequest(
                 settings=settings,
@@ -134,6 +135,7 @@ def with_request(
                 skipped=selection.skipped,
                 graph_loader=backend.load_graph if backend.runs_graphs(selection.device) else None,
                 catalog=registry.catalog,
+                encoder_loader=backend.load_encoder if states_more(backend) else None,
                 default_weights=backend.default_weights(selection.device) if states_more(backend) else "int8",
             )
             return use(backend, request)
@@ -145,10 +147,12 @@ def with_request(
     raise error
 
 
-def _fetch(selection: Selection, kind: Kind | None, progress: Progress) -> None:
+def _fetch(selection: Selection, kind: Kind | None, catalog: Catalog, progress: Progress) -> None:
     source, model, backend = selection.source, selection.model, selection.backend
     require_kind(kind, source, model, progress)
     source.fetch(side_files(model, source.files), progress)
+    if kind in ENCODER_KINDS:
+        fetch_modules(source, model, catalog, progress)
     if kind:
         source.fetch(weight_files(model, source.files), progress)
         return

@@ -1,4 +1,4 @@
-"""From settings to a transcriber, a speaker or a painter. Each is imported only when it is asked for."""
+"""From settings to any model but a chat model. Each is imported only when it is asked for."""
 
 import os
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from infermux.contract.backend import Backend, LoadRequest
 from infermux.contract.protocols import Progress
 from infermux.loading.config import Config, read_config
 from infermux.loading.inventory import recorded
-from infermux.loading.kinds import PAINTER, SPEAKER, TRANSCRIBER, Kind
+from infermux.loading.kinds import EMBEDDER, PAINTER, RERANKER, SPEAKER, TRANSCRIBER, Kind
 from infermux.loading.load import with_request
 from infermux.loading.registry import Registry
 from infermux.models.conversion import require_weights
@@ -17,6 +17,7 @@ from infermux.models.onnx_weights import weights_of_export
 
 if TYPE_CHECKING:
     from infermux.pipelines.diffusion import Painter
+    from infermux.pipelines.embedding import Embedder, Reranker
     from infermux.pipelines.speech import Speaker
     from infermux.pipelines.whisper import Transcriber
 
@@ -59,6 +60,30 @@ def load_painter(
     from infermux.pipelines.diffusion import Painter
 
     return _load(PAINTER, Painter, config, {"model": model, **settings}, on_progress)
+
+
+def load_embedder(
+    model: _Path = None, *, config: _Path = None, on_progress: Progress | None = None, **settings: Any
+) -> "Embedder":
+    """Load an embedding model, by default `sentence-transformers/all-MiniLM-L6-v2`.
+
+    `settings` are those of `load_transcriber`. They win over the config's `[embedder]`.
+    """
+    from infermux.pipelines.embedding import Embedder
+
+    return _load(EMBEDDER, Embedder, config, {"model": model, **settings}, on_progress)
+
+
+def load_reranker(
+    model: _Path = None, *, config: _Path = None, on_progress: Progress | None = None, **settings: Any
+) -> "Reranker":
+    """Load a cross-encoder, by default `cross-encoder/ms-marco-MiniLM-L6-v2`.
+
+    `settings` are those of `load_transcriber`. They win over the config's `[reranker]`.
+    """
+    from infermux.pipelines.embedding import Reranker
+
+    return _load(RERANKER, Reranker, config, {"model": model, **settings}, on_progress)
 
 
 def load_pipeline(

@@ -12,6 +12,7 @@ from infermux.contract import hooks
 from infermux.contract.backend import API_VERSION, Backend, Catalog, Device
 from infermux.contract.errors import ConfigError, describe
 from infermux.contract.fields import nearest, normal_key
+from infermux.contract.model.encoders import EncoderFamily
 from infermux.contract.model.family import Family
 from infermux.contract.operations import BASIC_OPERATIONS
 from infermux.models import families as built_in_families
@@ -53,6 +54,7 @@ class Registry:
         #: What is wrong with plugins that work otherwise.
         self.notices: list[str] = []
         self._families: dict[str, Family] = {}
+        self._encoders: dict[str, EncoderFamily] = {}
         self._register(None, built_in_families)
         for name, load in plugins.items():
             try:
@@ -86,7 +88,7 @@ class Registry:
         operations = {
             b.name: b.operations if states_more(b) else BASIC_OPERATIONS for b in self.backends.values()
         }
-        return Catalog(families=self._families, operations=operations)
+        return Catalog(families=self._families, operations=operations, encoders=self._encoders)
 
     def refuse_misspelling(self, name: str, source: str) -> None:
         """One config serves many machines, so a name that is unlike any here may be another's plugin."""
@@ -122,8 +124,8 @@ class Registry:
             raise TypeError(f"its {hook} function gives nothing")
         return [item for result in results for item in result]
 
-    def _add_family(self, family: Family, plugin: str | None) -> None:
-        if not isinstance(family, Family):
+    def _add_family(self, family: Family | EncoderFamily, plugin: str | None) -> None:
+        if not isinstance(family, Family | EncoderFamily):
             raise TypeError("infermux_families must give Family records")
         for model_type in family.model_types:
             if rival := self.added_families.get(model_type):
@@ -131,7 +133,10 @@ class Registry:
                     f"The plugins '{rival}' and '{plugin}' both describe '{model_type}'. The first is used."
                 )
                 continue
-            self._families[model_type] = family
+            if isinstance(family, Family):
+                self._families[model_type] = family
+            else:
+                self._encoders[model_type] = family
             if plugin:
                 self.added_families[model_type] = plugin
 

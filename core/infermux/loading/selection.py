@@ -1,6 +1,6 @@
 """Chooses the backend, the device and the model's files, and says why. It downloads no weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import attrs
@@ -15,8 +15,9 @@ from infermux.contract.errors import (
 from infermux.contract.fields import normal_key, suggest
 from infermux.contract.settings import EngineSettings
 from infermux.loading.config import Config
-from infermux.loading.kinds import Kind, require_kind
-from infermux.loading.registry import Registry, State
+from infermux.loading.kinds import ENCODER_KINDS, Kind, require_kind
+from infermux.loading.registry import Registry, State, states_more
+from infermux.models.encoders.folder import main_models
 from infermux.models.layout import DIFFUSION, PIPER, Found, choose_model
 from infermux.models.sources import Source, open_source
 
@@ -70,13 +71,15 @@ def _select(
             passed_over.append(error)
             continue
         backend = registry.backends[name]
-        if kind and not backend.runs_graphs(device):
-            refusal = f"{backend.name} ({device.name}) runs no ONNX graphs, so no {kind.name}. {GRAPH_REMEDY}"
+        formats = _formats(backend, device, kind)
+        if kind and not formats:
+            lacking = "encoders" if kind in ENCODER_KINDS else "ONNX graphs"
+            refusal = f"{backend.name} ({device.name}) runs no {lacking}, so no {kind.name}. {GRAPH_REMEDY}"
             passed_over.append(UnsupportedFeatureError(refusal))
             continue
         source = source or open_source(settings, {f for b in registry.backends.values() for f in b.formats})
-        models = source.models()
-        if model := choose_model(models, [kind.format] if kind else backend.formats, source.name):
+        models = main_models(source.models()) if kind in ENCODER_KINDS else source.models()
+        if model := choose_model(models, formats, source.name):
             reason = f"auto: the first ready backend for {model.format} models on {device.name}."
             return Selection(
                 settings=settings,
@@ -89,8 +92,21 @@ def _select(
             )
         if kind or models[0].format in (PIPER, DIFFUSION):
             require_kind(kind, source, models[0], lambda *_: None)
-        passed_over.append(_wrong_format(backend, source, models, registry))
+        passed_over.append(_wrong_format(backend, formats, source, models, registry))
     raise _summary(passed_over, settings) if is_auto else passed_over[0]
+
+
+def _formats(backend: Backend, device: Device, kind: Kind | None) -> Sequence[str]:
+    """Those in which the backend runs that kind of model there."""
+    if kind is None:
+        return backend.formats
+    if kind in ENCODER_KINDS:
+        return (
+            backend.encoder_formats(device)
+            if states_more(backend)
+            else ["onnx"] * backend.runs_graphs(device)
+        )
+    return [kind.format] * backend.runs_graphs(device)
 
 
 def _device(name: str, settings: EngineSettings, registry: Registry) -> Device:
@@ -125,12 +141,14 @@ def _device(name: str, settings: EngineSettings, registry: Registry) -> Device:
     return device
 
 
-def _wrong_format(backend: Backend, source: Source, models: list[Found], registry: Registry) -> ModelError:
+def _wrong_format(
+    backend: Backend, formats: Sequence[str], source: Source, models: list[Found], registry: Registry
+) -> ModelError:
     held = sorted({model.format for model in models})
     able = [other.name for other in registry.backends.values() if set(other.formats).intersection(held)]
     remedy = f"Use the backend {' or '.join(able)}" if able else "Install a plugin for that format"
     return ModelError(
-        f"{backend.name} loads {' and '.join(backend.formats)} models, and {source.name} is in the "
+        f"{backend.name} loads {' and '.join(formats)} models, and {source.name} is in the "
         f"{' and '.join(held)} format. {remedy}, or the original checkpoint."
     )
 

@@ -1,7 +1,8 @@
 """From a `config.json` to its family's graph, or to the reason why there is none."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -25,10 +26,17 @@ def families_of(catalog: Catalog) -> Mapping[str, Family]:
 def describe_model(
     name: str, config: Mapping[str, Any], catalog: Catalog, remedy: str = "Choose another model."
 ) -> LanguageModel:
+    with explaining(name, config, remedy):
+        return Network(families_of(catalog)).text_model(ModelConfig(config))
+
+
+@contextmanager
+def explaining(name: str, config: Mapping[str, Any], remedy: str) -> Iterator[None]:
+    """Turns whatever stops a family from describing `config` into a `ModelError`."""
     try:
         with np.errstate(divide="raise", invalid="raise", over="raise"):
             read_quantization(config)
-            return Network(families_of(catalog)).text_model(ModelConfig(config))
+            yield
     except (ModelError, ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         cause = (
             str(error) if isinstance(error, ModelError) else f"config.json is malformed ({describe(error)})"

@@ -20,7 +20,7 @@ _LLVM_OPTIONS = {"opt-level": 1}
 
 def build(job: Job, stage_done: Callable[[], object]) -> Any:
     """An executable that is ready to be linked."""
-    target = tvm.target.Target(job.target.device, host=job.target.host | _LLVM_OPTIONS)
+    target = target_for(job)
     kernels = _kernels(job, target)
     with target, tvm.transform.PassContext(opt_level=3, **kernels.pass_options):
         module = kernels.schedule(build_module(job.program, kernels, _metadata(job, kernels)))
@@ -38,6 +38,10 @@ def build(job: Job, stage_done: Callable[[], object]) -> Any:
         module = lower(module)
         stage_done()
         return relax.build(module, target, relax_pipeline=None)
+
+
+def target_for(job: Job) -> Any:
+    return tvm.target.Target(job.target.device, host=job.target.host | _LLVM_OPTIONS)
 
 
 def _kernels(job: Job, target: Any) -> Kernels:

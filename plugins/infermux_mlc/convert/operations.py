@@ -30,7 +30,7 @@ _ATTENTION_FIELDS |= {"rope_frequencies", "long_rope_frequencies", "rotary_size"
 
 
 def record(architecture: Architecture, weights: Format, layout: Layout, write: Write) -> Program:
-    recorder = _Recorder(weights, layout, write)
+    recorder = Recorder(weights, layout, write)
     architecture.build(recorder)
     if len(recorder.heads) != 1:
         raise UnsupportedFeatureError(
@@ -40,7 +40,7 @@ def record(architecture: Architecture, weights: Format, layout: Layout, write: W
     return Program(layout=layout, heads=recorder.heads.pop(), nodes=tuple(recorder.nodes))
 
 
-class _Recorder:
+class Recorder:
     """A value is the index of the node that gives it."""
 
     def __init__(self, weights: Format, layout: Layout, write: Write) -> None:

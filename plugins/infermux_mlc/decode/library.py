@@ -71,7 +71,7 @@ def load_library(path: Path, folder: Folder, device: Device) -> Library:
             f"{path} is for another model than mlc found in {folder.path}: {difference}. {_REMEDY}"
         )
     records = list(folder.records.values())
-    tensors = _in_main_memory(records) if device.kind == "cpu" else _on_gpu(records, device)
+    tensors = in_main_memory(records) if device.kind == "cpu" else _on_gpu(records, device)
     by_name = dict(zip(folder.records, tensors, strict=True))
     return Library(machine=machine, metadata=metadata, tensors=by_name, device=handle)
 
@@ -111,7 +111,7 @@ def _bytes(record: Record) -> int:
     return math.prod(record.shape) * np.dtype(record.dtype).itemsize
 
 
-def _in_main_memory(records: Sequence[Record]) -> list[Any]:
+def in_main_memory(records: Sequence[Record]) -> list[Any]:
     """In one allocation, for which NumPy asks for huge pages: decoding reads all of it for every token."""
     starts = list(
         accumulate((-(-_bytes(record) // _ALIGNMENT) * _ALIGNMENT for record in records), initial=0)

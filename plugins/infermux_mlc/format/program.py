@@ -27,6 +27,11 @@ Operation = Literal[
     "columns",
     "concatenate",
     "layer_norm",
+    # Only encoders have these.
+    "position_embedding",
+    "type_embedding",
+    "self_attention",
+    "causal_self_attention",
 ]
 
 #: Outputs in one block of a CPU matrix.

@@ -43,7 +43,7 @@ class AttentionLayers:
         size, counts = attention.head_size, [attention.heads, attention.kv_heads, attention.kv_heads]
         parts = ops.variadic_split(qkv, -1, [count * size for count in counts]).outputs()
         norms = (attention.query_norm, attention.key_norm, None)
-        queries, keys, values = map(_heads, parts, counts, norms)
+        queries, keys, values = map(split_heads, parts, counts, norms)
         mixed = ops.scaled_dot_product_attention(
             self._rotate(queries, attention),
             self._remember(self._rotate(keys, attention), "key", attention),
@@ -120,7 +120,7 @@ class AttentionLayers:
         return self._biases[window]
 
 
-def _heads(x: ov.Output, count: int, norm: Norm | None) -> ov.Node:
+def split_heads(x: ov.Output, count: int, norm: Norm | None) -> ov.Node:
     """`[batch, heads, tokens, size]`"""
     size = x.get_partial_shape()[-1].get_length() // count
     heads = ops.reshape(x, [0, 0, count, size], special_zero=True).output(0)

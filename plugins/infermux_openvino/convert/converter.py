@@ -17,12 +17,13 @@ def convert(request: LoadRequest) -> Path:
     require_precision(request, weights)
 
     def write(architecture: Architecture, folder: Path) -> None:
-        model = build_model(architecture, MatrixStore(weights, for_npu=for_npu))
-        try:
-            ov.save_model(model, folder / MODEL_FILE, compress_to_fp16=False)
-        except RuntimeError as error:  # OpenVINO does not say why a write failed.
-            raise ModelError(
-                f"Cannot write to {folder.parent}. Free some space, or set cache_dir."
-            ) from error
+        save_model(build_model(architecture, MatrixStore(weights, for_npu=for_npu)), folder)
 
     return convert_checkpoint(request, {"weights": weights, "runtime": ov.__version__}, write)
+
+
+def save_model(model: ov.Model, folder: Path) -> None:
+    try:
+        ov.save_model(model, folder / MODEL_FILE, compress_to_fp16=False)
+    except RuntimeError as error:  # OpenVINO does not say why a write failed.
+        raise ModelError(f"Cannot write to {folder.parent}. Free some space, or set cache_dir.") from error

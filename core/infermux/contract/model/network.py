@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
+from typing import Self
 
 import attrs
 
@@ -37,7 +38,7 @@ class Network:
     _prefix: str = ""
     _sees_images: bool = False
 
-    def at(self, name: str) -> "Network":
+    def at(self, name: str) -> Self:
         """The same, with every name under this one."""
         return attrs.evolve(self, prefix=f"{self._prefix}{name}.")
 
