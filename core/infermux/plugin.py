@@ -76,6 +76,7 @@ from infermux.engine.decoder_engine import DecoderEngine
 from infermux.engine.engine import BaseEngine, Runtime
 from infermux.engine.session import BaseSession
 from infermux.models.conversion import (
+    choose_kv_cache_type,
     convert_checkpoint,
     read_architecture,
     require_activations,
@@ -196,6 +197,7 @@ __all__ = [
     "ToolCall",
     "UnsupportedFeatureError",
     "Value",
+    "choose_kv_cache_type",
     "convert_checkpoint",
     "convert_encoder",
     "hadamard",

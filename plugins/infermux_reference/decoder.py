@@ -44,6 +44,7 @@ class ReferenceDecoder(Decoder[ReferenceCache]):
             vocab_size=vocab_size,
             weights="float32",
             cache_bytes_per_token=program.cache_bytes_per_token,
+            cache_type="float32",
             state_bytes=program.state_bytes,
             features={Feature.FORK, Feature.REWIND, Feature.MULTI_ROW_LOGITS, *program.features},
         )

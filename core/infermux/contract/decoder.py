@@ -20,6 +20,8 @@ class DecoderInfo:
     #: The weights' real type, spelt as the `weights` setting is.
     weights: str
     cache_bytes_per_token: int
+    #: Of the keys and values, spelt as the `kv_cache_type` setting is. Without it, that setting is refused.
+    cache_type: str | None = None
     #: What each cache holds besides, whatever its length, such as the rings of sliding-window layers.
     fixed_cache_bytes: int = 0
     #: The size of one sequence's recurrent state, which sums up all its tokens and so cannot be truncated.

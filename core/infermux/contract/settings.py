@@ -11,6 +11,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 Weights = Literal["auto", "float32", "float16", "int8", "int4"]
 Activations = Literal["default", "float32", "float16", "int16", "int8"]
+CacheType = Literal["default", "float32", "float16", "int8"]
 
 
 @attrs.frozen(kw_only=True)
@@ -35,6 +36,7 @@ class EngineSettings:
     kv_cache_bytes: int | None = setting(
         None, "A bound on all sessions' KV caches. Default: a quarter of the memory.", minimum=1
     )
+    kv_cache_type: CacheType = setting("default", "The type of the cached keys and values.")
     prefix_cache_bytes: int | None = setting(
         None, "How much of that closed sessions leave for reuse; 0 shares nothing.", minimum=0
     )

@@ -28,6 +28,7 @@ from infermux.engine.worker.prefixes import PrefixCache
 from infermux.engine.worker.queries import Slot
 from infermux.engine.worker.scheduler import Scheduler
 from infermux.models.adapter import AdapterReader
+from infermux.models.conversion import choose_kv_cache_type
 from infermux.models.rope import long_context_after
 from infermux.models.vision import open_vision
 from infermux.text.assets import TextAssets, read_text_assets
@@ -104,6 +105,7 @@ class DecoderEngine(BaseEngine):
 
     def _assemble(self, request: LoadRequest, caches: Caches) -> None:
         settings, info = request.settings, caches.info
+        choose_kv_cache_type(request, (info.cache_type or "default",))
         self._step_tokens = _step_tokens(request, info)
         multi_row = Feature.MULTI_ROW_LOGITS in info.features and not info.prefill_from_zero
         rows_a_step = min(MAX_ROWS_A_STEP, self._step_tokens) if multi_row else 1

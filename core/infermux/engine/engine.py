@@ -35,9 +35,11 @@ from infermux.text.tokenizer import fingerprint
 _DEFAULT_WINDOW = 2048
 _OPTIONS = {*attrs.fields_dict(SessionOptions), *attrs.fields_dict(Request)}
 _HANDLED_HERE = {"max_new_tokens", "stop", "num_responses", "on_overflow"}
+_UNSET = (None, 0, (), "", "default")
 #: The settings that an engine must name in `supported` to be given.
 RUNTIME_SETTINGS = (
     "kv_cache_bytes",
+    "kv_cache_type",
     "prefix_cache_bytes",
     "sequence_batch_size",
     "supported_lora_ranks",
@@ -74,7 +76,7 @@ class BaseEngine(ABC):
         started = time.perf_counter()
         settings = request.settings
         for name, needs in ({name: name for name in RUNTIME_SETTINGS} | {"max_top_k": "top_k"}).items():
-            if needs not in self.supported and getattr(settings, name):
+            if needs not in self.supported and getattr(settings, name) not in _UNSET:
                 raise UnsupportedFeatureError(
                     f"The {request.backend} backend has no '{name}'. Leave it unset."
                 )

@@ -130,3 +130,14 @@ def require_activations(request: LoadRequest, weights: str, available: tuple[str
             f"activation_data_type='{wanted}' is not available on {request.backend} ({request.device.name}) "
             f"with this model's {weights} weights. It has: {', '.join(('default', *available))}."
         )
+
+
+def choose_kv_cache_type(request: LoadRequest, available: tuple[str, ...]) -> str:
+    """What the `kv_cache_type` setting comes to. The first of `available` is the default."""
+    wanted, names = request.settings.kv_cache_type, dict.fromkeys(("default", *available))
+    if wanted not in names:
+        raise UnsupportedFeatureError(
+            f"kv_cache_type='{wanted}' is not available on {request.backend} ({request.device.name}) "
+            f"with this model. It has: {', '.join(names)}."
+        )
+    return available[0] if wanted == "default" else wanted

@@ -45,6 +45,7 @@ class OnnxDecoder(Decoder[OnnxCache]):
             vocab_size=interface.vocab_size,
             weights=interface.weights,
             cache_bytes_per_token=sum(tensor.bytes_per_token for tensor in interface.cache),
+            cache_type=interface.cache[0].dtype,
             features={feature for feature, present in features.items() if present},
             max_step_tokens=provider.max_step_tokens,
             # Other exporters' graphs compute logits for every token of a step.

@@ -84,7 +84,9 @@ class Tournament:
     def _reference(self) -> Floats | None:
         note(f"preparing {_REFERENCE} ...")
         settings = self._config.settings
-        plain = attrs.evolve(settings, device="cpu", activation_data_type="default", draft_model=None)
+        plain = attrs.evolve(
+            settings, device="cpu", activation_data_type="default", kv_cache_type="default", draft_model=None
+        )
         with suppress(InfermuxError):  # It reads only checkpoints.
             config = _REFERENCE.configured(self._config.with_settings(plain))
             return in_new_process(score_text, config, self._workload)[1]
