@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from infermux.plugin import (
-    DENSE_OPERATIONS,
+    ALL_OPERATIONS,
     Backend,
     Device,
     Encoder,
@@ -21,7 +21,7 @@ from infermux_onnxruntime.options import OnnxRuntimeOptions
 class OnnxRuntimeBackend(Backend):
     name = "onnxruntime"
     api_version = (1, 1)
-    operations = DENSE_OPERATIONS
+    operations = ALL_OPERATIONS
     formats = ("onnx", "safetensors")
     options = OnnxRuntimeOptions
     install_hint = "pip install onnxruntime"

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import attrs
 
-from infermux.plugin import DecoderEngine, LoadRequest, require_activations
+from infermux.plugin import DecoderEngine, LoadRequest, UnsupportedFeatureError, require_activations
 from infermux_onnxruntime.convert.converter import MODEL_FILE, convert
 from infermux_onnxruntime.decode.decoder import OnnxDecoder
 from infermux_onnxruntime.decode.interface import read_interface, saved_interface
@@ -25,4 +25,9 @@ def _open_decoder(path: Path, provider: Provider, request: LoadRequest) -> OnnxD
         read_interface(path, request.model) if request.model.format == "onnx" else saved_interface(path)
     )
     require_activations(request, interface.weights, (interface.activations,))
-    return OnnxDecoder(open_session(path, provider, request), provider, interface, request.kv_cache_bytes)
+    if interface.states and provider.memory:
+        raise UnsupportedFeatureError(
+            f"{request.model.name} has recurrent state ({interface.states[0].past}), which onnxruntime "
+            f"cannot keep on {request.device.name}. Set device='cpu'."
+        )
+    return OnnxDecoder(open_session(path, provider, request), provider, interface, request)

@@ -34,14 +34,33 @@ class Recipe:
     on_gpu: bool
     #: The architecture's outliers are spread, so every matrix can have large blocks.
     is_spread: bool
+    #: Of the KV cache, where that is not the type of the values between operators.
+    cache_type: str | None = None
+
+    @property
+    def bits(self) -> int:
+        """Of most quantised weights."""
+        return 4 if self.weights == "int4" else 8
 
     @property
     def float_type(self) -> type[np.floating]:
-        """Of the values between operators, and of the KV cache."""
+        """Of the values between operators."""
         return np.float16 if self.activations == "float16" else np.float32
 
     def floats(self, values: Floats) -> NDArray[Any]:
         return to_float16(values) if self.activations == "float16" else values
+
+    def stored_floats(self, weights: Floats) -> NDArray[Any]:
+        return to_float16(weights) if self.weights == "float16" else weights
+
+
+def quantized_parts(weights: Floats, bits: int, block_size: int, recipe: Recipe) -> list[NDArray[Any]]:
+    """The codes, the scales and any zero points, as `MatMulNBits` and `QMoE` take them."""
+    quantized = (quantize_int8 if bits == 8 else quantize_int4)(weights, block_size)
+    # Without zero points, the operators read bytes around 128.
+    codes = quantized.values.view(np.uint8) ^ 0x80 if bits == 8 else pack_nibbles(quantized.values)
+    zero_points = [] if quantized.zero_points is None else [pack_nibbles(quantized.zero_points)]
+    return [codes, recipe.floats(quantized.scales), *zero_points]
 
 
 class FloatMatrix:
@@ -50,7 +69,7 @@ class FloatMatrix:
         self._recipe = recipe
         self._is_table = is_table
         values = matrix.load() if is_table else matrix.load().T
-        self._values = graph.constant(to_float16(values) if recipe.weights == "float16" else values)
+        self._values = graph.constant(recipe.stored_floats(values))
 
     def multiply(self, x: ir.Value) -> ir.Value:
         graph, weights = self._graph, self._widened(self._values)
@@ -76,7 +95,7 @@ class QuantizedMatrix:
         self._graph = graph
         self._recipe = recipe
         self._inputs = matrix.shape[1]
-        bits = 8 if recipe.weights == "int8" or matrix.sensitive or is_vocabulary else 4
+        bits = 8 if matrix.sensitive or is_vocabulary else recipe.bits
         # Beside the error of 4 bits, that of large blocks in 8 bits does not count.
         tolerant = is_vocabulary or (bits == 8 if recipe.weights == "int4" else not matrix.sensitive)
         large = (
@@ -99,12 +118,7 @@ class QuantizedMatrix:
         rotated = large and is_vocabulary and not recipe.is_spread
         self._rotation = graph.constant(hadamard(_LARGE_BLOCK)) if rotated else None
         weights = spread_weights(matrix.load()) if rotated else matrix.load()
-        quantized = (quantize_int8 if bits == 8 else quantize_int4)(weights, self._block_size)
-        # Without zero points, the operator reads bytes around 128.
-        values = quantized.values.view(np.uint8) ^ 0x80 if bits == 8 else pack_nibbles(quantized.values)
-        self._parts = [graph.constant(values), graph.constant(recipe.floats(quantized.scales))]
-        if quantized.zero_points is not None:
-            self._parts.append(graph.constant(pack_nibbles(quantized.zero_points)))
+        self._parts = list(map(graph.constant, quantized_parts(weights, bits, self._block_size, recipe)))
 
     def multiply(self, x: ir.Value) -> ir.Value:
         graph = self._graph

@@ -11,16 +11,22 @@ from infermux.plugin import (
     Activation,
     Architecture,
     Attention,
+    Convolution,
+    DeltaRule,
+    Experts,
     Floats,
     Function,
     LayerNorm,
     Linear,
     Matrix,
     Norm,
+    SelectiveScan,
     require_handled,
 )
 from infermux_onnxruntime.convert.attention import AttentionWriter
+from infermux_onnxruntime.convert.experts import ExpertsWriter
 from infermux_onnxruntime.convert.matrices import FloatMatrix, QuantizedMatrix, Recipe
+from infermux_onnxruntime.convert.recurrence import RecurrenceWriter
 from infermux_onnxruntime.convert.writer import MICROSOFT, GraphWriter
 from infermux_onnxruntime.decode.feeds import adapter_inputs
 
@@ -55,6 +61,8 @@ class OnnxOperations:
         self._graph = graph
         self._recipe = recipe
         self._attention = AttentionWriter(graph, recipe, architecture.max_positions, self.norm)
+        self._recurrence = RecurrenceWriter(graph)
+        self._experts = ExpertsWriter(graph, recipe, self.linear, self.activation)
         self._max_positions = architecture.max_positions
         self._vocab_size = architecture.vocab_size
         self._matrices: dict[str, FloatMatrix | QuantizedMatrix] = {}
@@ -84,6 +92,33 @@ class OnnxOperations:
     def attention(self, qkv: ir.Value, attention: Attention) -> ir.Value:
         require_handled(attention, _ATTENTION_FIELDS, "onnxruntime")
         return self._attention.write(qkv, attention)
+
+    def sink_attention(self, qkv: ir.Value, attention: Attention, sinks: Floats) -> ir.Value:
+        require_handled(attention, _ATTENTION_FIELDS, "onnxruntime")
+        return self._attention.write(qkv, attention, sinks)
+
+    def shared_attention(self, queries: ir.Value, attention: Attention) -> ir.Value:
+        require_handled(attention, _ATTENTION_FIELDS, "onnxruntime")
+        return self._attention.write_shared(queries, attention)
+
+    def convolution(self, x: ir.Value, convolution: Convolution) -> ir.Value:
+        require_handled(convolution, ("layer", "weight", "bias", "function"), "onnxruntime")
+        y = self._recurrence.convolution(x, convolution)
+        return self.apply(y, convolution.function) if convolution.function else y
+
+    def delta_rule(self, qkv: ir.Value, steps: ir.Value, strengths: ir.Value, rule: DeltaRule) -> ir.Value:
+        fields = ("layer", "key_heads", "value_heads", "key_size", "value_size", "decay")
+        require_handled(rule, fields, "onnxruntime")
+        return self._recurrence.delta_rule(qkv, steps, strengths, rule)
+
+    def selective_scan(self, xbc: ir.Value, steps: ir.Value, scan: SelectiveScan) -> ir.Value:
+        fields = ("layer", "heads", "groups", "head_size", "state_size", "decay", "skip")
+        require_handled(scan, fields, "onnxruntime")
+        return self._recurrence.selective_scan(xbc, steps, scan)
+
+    def experts(self, x: ir.Value, scores: ir.Value, experts: Experts) -> ir.Value:
+        require_handled(experts, ("chosen", "normalizes", "function", "gate_up", "down"), "onnxruntime")
+        return self._experts.write(x, scores, experts)
 
     def activation(self, x: ir.Value, activation: Activation) -> ir.Value:
         require_handled(activation, ("function", "size"), "onnxruntime")
@@ -119,13 +154,22 @@ class OnnxOperations:
     def columns(self, x: ir.Value, start: int, stop: int) -> ir.Value:
         return self._graph.op("Slice", x, *map(self._graph.integers, ([start], [stop], [2])))
 
+    def grouped_columns(self, x: ir.Value, start: int, stop: int, size: int, width: int) -> ir.Value:
+        picked = self.columns(self._graph.reshape(x, 0, -1, size), start, stop)
+        return self._graph.reshape(picked, 0, -1, width // size * (stop - start))
+
+    def weigh(self, x: ir.Value, weights: Floats) -> ir.Value:
+        return self.multiply(x, self._floats(weights))
+
+    def multiply_groups(self, x: ir.Value, factors: ir.Value, size: int, width: int) -> ir.Value:
+        return self._graph.multiply_groups(x, factors, size, width)
+
     def concatenate(self, parts: Sequence[ir.Value]) -> ir.Value:
         return self._graph.op("Concat", *parts, axis=2)
 
     def grouped_norm(self, x: ir.Value, norm: Norm, width: int) -> ir.Value:
         graph = self._graph
-        groups = graph.op("Reshape", x, graph.integers([0, -1, len(norm.weight)]))
-        return graph.op("Reshape", self.norm(groups, norm), graph.integers([0, -1, width]))
+        return graph.reshape(self.norm(graph.reshape(x, 0, -1, len(norm.weight)), norm), 0, -1, width)
 
     def layer_norm(self, x: ir.Value, norm: LayerNorm) -> ir.Value:
         weight, bias = self._floats(norm.weight), self._floats(norm.bias)

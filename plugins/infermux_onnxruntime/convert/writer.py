@@ -20,6 +20,20 @@ class GraphWriter(plugin.GraphWriter):
     def cast(self, x: ir.Value, dtype: DTypeLike) -> ir.Value:
         return self.op("Cast", x, to=ir.DataType.from_numpy(np.dtype(dtype)))
 
+    def reshape(self, x: ir.Value, *shape: int) -> ir.Value:
+        """A size of 0 keeps that axis as it is, and -1 takes what is left."""
+        return self.op("Reshape", x, self.integers(shape))
+
+    def split(self, x: ir.Value, widths: Sequence[int]) -> Sequence[ir.Value]:
+        return self.ops("Split", x, self.integers(widths), outputs=len(widths), axis=-1)
+
+    def multiply_groups(self, x: ir.Value, factors: ir.Value, size: int, width: int) -> ir.Value:
+        """Each run of `size` values times its own factor."""
+        if size == width:
+            return self.op("Mul", x, factors)
+        product = self.op("Mul", self.reshape(x, 0, -1, size), self.reshape(factors, 0, -1, 1))
+        return self.reshape(product, 0, -1, width)
+
     def fuse_residual_norms(self) -> None:
         """Make one operator of each sum and the norm that reads it. The runtime does not, for this norm."""
         for norm in [node for node in self.graph if node.op_type == "SimplifiedLayerNormalization"]:

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from infermux_onnxruntime.decode.feeds import OTHER_CHANGING_INPUTS, POSITION_INPUTS, Array
-from infermux_onnxruntime.decode.interface import CacheTensor
+from infermux_onnxruntime.decode.feeds import OTHER_CHANGING_INPUTS, POSITION_INPUTS, RING_POSITION_INPUTS, Array
+from infermux_onnxruntime.decode.interface import CacheTensor, StateTensor
 from infermux_onnxruntime.runtime import ort
 
 
@@ -36,7 +36,7 @@ class HostBinding(Binding):
     #: Whether the last run took one token of one sequence, so that `decode` can follow it.
     is_decoding = False
 
-    def share(self, tensor: CacheTensor, array: Array) -> None:
+    def share(self, tensor: CacheTensor | StateTensor, array: Array) -> None:
         """As both past and present."""
         value = ort.OrtValue.ortvalue_from_numpy(array)
         self.io.bind_ortvalue_input(tensor.past, value)
@@ -57,16 +57,21 @@ class HostBinding(Binding):
             self._prepare_decoding()
         return logits
 
-    def decode(self, token: int, position: int) -> Array:
+    def decode(self, token: int, position: int, dropped: int) -> Array:
         """`run` for the next token, without the cost of building its inputs."""
         self._token[0] = token
         for cell, offset in self._positions:
             cell[0] = position + offset
+        for cell, offset in self._ring_positions:
+            cell[0] = position - dropped + offset
         self._session.run_with_iobinding(self.io)
         return self._row
 
     def _prepare_decoding(self) -> None:
         cells = {name: array.reshape(-1).data for name, array in self._feeds.items()}
         self._token, self._row = cells["input_ids"], self._logits[0]
-        self._positions = [(cells[name], offset) for name, offset in POSITION_INPUTS.items() if name in cells]
+        self._positions, self._ring_positions = (
+            [(cells[name], offset) for name, offset in offsets.items() if name in cells]
+            for offsets in (POSITION_INPUTS, RING_POSITION_INPUTS)
+        )
         self.is_decoding = len(self._token) == 1 and not cells.keys() & OTHER_CHANGING_INPUTS

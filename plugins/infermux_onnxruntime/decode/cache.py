@@ -1,4 +1,4 @@
-"""What all caches share, and the one for graphs that concatenate their keys and values."""
+"""What all caches share, and the one for graphs that give each step's keys, values and states anew."""
 
 import copy
 from abc import abstractmethod
@@ -9,7 +9,7 @@ import numpy as np
 
 from infermux.plugin import Cache, CacheSpec, Step
 from infermux_onnxruntime.decode.feeds import Array
-from infermux_onnxruntime.decode.interface import CacheTensor
+from infermux_onnxruntime.decode.interface import Interface
 from infermux_onnxruntime.devices.provider import Provider
 from infermux_onnxruntime.runtime import ort
 
@@ -26,16 +26,22 @@ class OnnxCache(Cache):
         self,
         session: ort.InferenceSession,
         provider: Provider,
-        tensors: Sequence[CacheTensor],
+        interface: Interface,
         spec: CacheSpec,
         adapter_feeds: Mapping[str, Array],
     ) -> None:
         self.length = 0
+        #: How many of its first tokens the rings no longer hold.
+        self.dropped = 0
         self.spec = spec
         self._session = session
         self._provider = provider
-        self._tensors = tensors
+        self._interface = interface
+        self._tensors = interface.cache
         self._adapter_feeds = adapter_feeds
+
+    def make_room(self, count: int) -> None:
+        """Called before the inputs for `count` more tokens are made."""
 
     @abstractmethod
     def run(self, feeds: Mapping[str, Array], count: int) -> Array:
@@ -54,6 +60,7 @@ class ConcatenatingCache(OnnxCache):
     """Each step gives new tensors and leaves the old ones alone, so forks can share them."""
 
     _buffers: Sequence[Array] = ()
+    _states: Sequence[Array] = ()
 
     def run(self, feeds: Mapping[str, Array], count: int) -> Array:
         buffers = self._buffers or [np.zeros((1, t.heads, 0, t.head_size), t.dtype) for t in self._tensors]
@@ -61,15 +68,24 @@ class ConcatenatingCache(OnnxCache):
             tensor.past: np.ascontiguousarray(buffer[:, :, : self.length])
             for tensor, buffer in zip(self._tensors, buffers, strict=True)
         }
+        states = self._states or [np.zeros((1, *s.shape), s.dtype) for s in self._interface.states]
+        pasts |= {tensor.past: state for tensor, state in zip(self._interface.states, states, strict=True)}
         logits: Array
-        logits, *self._buffers = self._session.run(
-            ["logits", *(t.present for t in self._tensors)], {**feeds, **self._adapter_feeds, **pasts}
+        logits, *presents = self._session.run(
+            ["logits", *(t.present for t in self._interface.pasts)], {**feeds, **self._adapter_feeds, **pasts}
         )
+        self._buffers, self._states = presents[: len(buffers)], presents[len(buffers) :]
         self.length += count
         return logits
 
     def fork(self) -> Self:
         return copy.copy(self)
 
+    def snapshot(self) -> Sequence[Array]:
+        return self._states
+
+    def restore(self, snapshot: Sequence[Array], length: int) -> None:
+        self._states, self.length = snapshot, length
+
     def close(self) -> None:
-        self._buffers = ()
+        self._buffers = self._states = ()

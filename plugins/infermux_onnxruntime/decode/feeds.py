@@ -12,6 +12,8 @@ from infermux.plugin import Adapter, Step
 Array = NDArray[Any]
 Steps = Sequence[Step[Any]]
 ADAPTER_PREFIX = "adapter."
+#: As `last_positions` and `longest_length`, for the layers whose old keys and values are dropped.
+RING_INPUTS = ("last_ring_positions", "longest_ring_length")
 
 
 @attrs.frozen(kw_only=True)
@@ -23,7 +25,11 @@ class Input:
 
 def step_feeds(inputs: Mapping[str, Input], steps: Steps) -> dict[str, Array]:
     """A row for each of `steps`, which have equally many tokens."""
-    return {name: np.asarray(STEP_INPUTS[name](steps), found.dtype) for name, found in inputs.items()}
+    feeds = {name: np.asarray(STEP_INPUTS[name](steps), found.dtype) for name, found in inputs.items()}
+    if "position_ids" in feeds and len(shape := inputs["position_ids"].shape) == 3:
+        # A model that sees has positions in time, rows and columns. For text they are the same.
+        feeds["position_ids"] = np.tile(feeds["position_ids"], (shape[0], 1, 1))
+    return feeds
 
 
 def adapter_inputs(matrix: str) -> tuple[str, str]:
@@ -44,6 +50,10 @@ def adapter_feeds(inputs: Mapping[str, Input], adapter: Adapter | None) -> dict[
 def _lengths(steps: Steps) -> list[int]:
     """After the steps."""
     return [step.cache.length + len(step.tokens) for step in steps]
+
+
+def _ring_lengths(steps: Steps) -> list[int]:
+    return [step.cache.length - step.cache.dropped + len(step.tokens) for step in steps]
 
 
 def _attention_mask(steps: Steps) -> ArrayLike:
@@ -78,6 +88,8 @@ STEP_INPUTS: dict[str, Callable[[Steps], ArrayLike]] = {
     # Ours. In place of the mask, these keep their shapes, so they stay bound from step to step.
     "last_positions": lambda steps: [length - 1 for length in _lengths(steps)],
     "longest_length": lambda steps: max(_lengths(steps)),
+    "last_ring_positions": lambda steps: [length - 1 for length in _ring_lengths(steps)],
+    "longest_ring_length": lambda steps: max(_ring_lengths(steps)),
     "logit_rows": _logit_rows,
     "long_context": lambda steps: [[step.cache.spec.long_context] for step in steps],
     "replaced": _replaced,
@@ -85,5 +97,7 @@ STEP_INPUTS: dict[str, Callable[[Steps], ArrayLike]] = {
 }
 #: Between two steps of one token, these change besides the token. Each is its position plus this.
 POSITION_INPUTS = {"position_ids": 0, "last_positions": 0, "longest_length": 1}
+#: Likewise, for its position among the tokens that a ring still holds.
+RING_POSITION_INPUTS = {"last_ring_positions": 0, "longest_ring_length": 1}
 #: So may these, in other ways.
 OTHER_CHANGING_INPUTS = {"attention_mask", "use_cache_branch", "replaced"}

@@ -11,7 +11,7 @@ from infermux.plugin import Step
 from infermux_onnxruntime.decode.binding import HostBinding
 from infermux_onnxruntime.decode.cache import OnnxCache, capacity_for
 from infermux_onnxruntime.decode.feeds import Array
-from infermux_onnxruntime.decode.shelf import Shelf, Shelves
+from infermux_onnxruntime.decode.shelf import SPARE_TOKENS, Shelf, Shelves
 
 _FEWEST_SHARED_SLOTS = 16
 _FULL_STEP = 128
@@ -21,6 +21,14 @@ _FULL_STEP = 128
 class _Home:
     shelf: Shelf
     occupants: dict[int, "InPlaceCache"] = attrs.Factory(dict)
+
+
+@attrs.frozen
+class _Snapshot:
+    states: list[Array]
+    #: The last `ring_tokens` of each.
+    rings: list[Array]
+    ring_tokens: int
 
 
 class InPlaceCache(OnnxCache):
@@ -36,23 +44,33 @@ class InPlaceCache(OnnxCache):
         super().__init__(*arguments)
         self._shelves = shelves
 
-    def run(self, feeds: Mapping[str, Array], count: int) -> Array:
+    @property
+    def min_length(self) -> int:
+        return self.dropped and self.dropped + self._interface.window
+
+    def make_room(self, count: int) -> None:
         if self._home is None:
-            self._settle(_Home(self._shelves.for_prompt(capacity_for(count, self.spec.max_tokens))), 0)
-        elif self.length + count > self._home.shelf.capacity:
+            shelf = self._shelves.for_prompt(capacity_for(count, self.spec.max_tokens), count)
+            self._move(_Home(shelf), 0)
+        elif self.length + count > self._shelf.capacity or count > self._shelf.step_tokens:
             is_long_prompt = count >= _FULL_STEP  # More of it is likely to follow, and each move takes time.
-            self._move(self._own_home((self.length + count) * (2 if is_long_prompt else 1)), 0)
+            self._move(self._own_home((self.length + count) * (2 if is_long_prompt else 1), count), 0)
+        self._slide(self._shelf.ring_capacity - count)
+
+    def run(self, feeds: Mapping[str, Array], count: int) -> Array:
         logits = self._bind(1).run(feeds)
         self.length += count
         return logits
 
     def repeat(self, step: Step[Any]) -> Array | None:
-        binding, home = self._binding, self._home
-        if not (binding and binding.is_decoding and home and self.length < home.shelf.capacity):
+        binding, home, length = self._binding, self._home, self.length
+        if not (binding and binding.is_decoding and home and length < home.shelf.capacity):
             return None
         if len(step.tokens) != 1 or not step.logit_rows or step.embeddings:
             return None
-        logits = binding.decode(step.tokens[0], self.length)
+        if length - self.dropped == home.shelf.ring_capacity:
+            return None
+        logits = binding.decode(step.tokens[0], length, self.dropped)
         self.length += 1
         return logits
 
@@ -66,10 +84,28 @@ class InPlaceCache(OnnxCache):
     def fork(self) -> Self:
         twin = copy.copy(self)
         if self._home:
-            home = self._own_home(self.length)
-            self._home.shelf.copy(self.slot, self.length, home.shelf, 0, keep=True)
+            home = self._own_home(self.length, self._shelf.step_tokens)
+            self._shelf.copy(self.slot, self.length, self.dropped, home.shelf, 0, keep=True)
             twin._settle(home, 0)
         return twin
+
+    def truncate(self, length: int) -> int:
+        if length < self.min_length:
+            length = self.dropped = 0
+        return super().truncate(length)
+
+    def snapshot(self) -> _Snapshot:
+        held = self.length - self.dropped
+        count = min(held, self._interface.window + SPARE_TOKENS) if self._interface.window else held
+        rings = [ring[self.slot, :, held - count : held].copy() for ring in self._shelf.rings]
+        return _Snapshot([state[self.slot].copy() for state in self._shelf.states], rings, count)
+
+    def restore(self, snapshot: _Snapshot, length: int) -> None:
+        for state, saved in zip(self._shelf.states, snapshot.states, strict=True):
+            state[self.slot] = saved
+        for ring, saved in zip(self._shelf.rings, snapshot.rings, strict=True):
+            ring[self.slot, :, : snapshot.ring_tokens] = saved
+        self.length, self.dropped = length, length - snapshot.ring_tokens
 
     def close(self) -> None:
         if self._home:
@@ -107,13 +143,30 @@ class InPlaceCache(OnnxCache):
                 idle._move(idle._own_home(idle.length), 0)
             cache._move(home, slot)
 
-    def _own_home(self, needed: int) -> _Home:
-        return _Home(self._shelves.for_copies(1, capacity_for(needed, self.spec.max_tokens)))
+    @property
+    def _shelf(self) -> Shelf:
+        assert self._home
+        return self._home.shelf
+
+    def _slide(self, most: int) -> None:
+        """If the rings hold more than `most` tokens, move the last window to their start."""
+        if (held := self.length - self.dropped) > most:
+            kept = self._interface.window + SPARE_TOKENS
+            for ring in self._shelf.rings:
+                ring[self.slot, :, :kept] = ring[self.slot, :, held - kept : held]
+            self.dropped += held - kept
+
+    def _own_home(self, needed: int, step_tokens: int = 1) -> _Home:
+        return _Home(self._shelves.for_copies(1, capacity_for(needed, self.spec.max_tokens), step_tokens))
 
     def _move(self, home: _Home, slot: int) -> None:
         if self._home:
-            self._home.shelf.copy(self.slot, self.length, home.shelf, slot, keep=False)
+            self._slide(home.shelf.ring_capacity)
+            self._shelf.copy(self.slot, self.length, self.dropped, home.shelf, slot, keep=False)
             del self._home.occupants[self.slot]
+        else:
+            for state in home.shelf.states:
+                state[slot] = 0
         self._settle(home, slot)
 
     def _settle(self, home: _Home, slot: int) -> None:
@@ -121,9 +174,8 @@ class InPlaceCache(OnnxCache):
         self._home, self.slot, self._binding = home, slot, None
 
     def _bind(self, slots: int) -> HostBinding:
-        assert self._home
         if self._binding is None or self._bound_slots != slots:
             self._binding, self._bound_slots = HostBinding(self._session, self._adapter_feeds), slots
-            for tensor, array in zip(self._tensors, self._home.shelf.arrays, strict=True):
+            for tensor, array in zip(self._interface.pasts, self._shelf.arrays, strict=True):
                 self._binding.share(tensor, array[self.slot : self.slot + slots])
         return self._binding

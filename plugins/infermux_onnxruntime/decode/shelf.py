@@ -1,45 +1,66 @@
-"""Host memory for the keys and values of one sequence, or of several that take their steps together."""
+"""Host memory for the keys, values and states of one sequence, or of several that step together."""
 
 import mmap
 import sys
-from collections.abc import Sequence
 from contextlib import suppress
+from math import prod
 
 import numpy as np
 
-from infermux_onnxruntime.decode.interface import CacheTensor
+from infermux_onnxruntime.decode.feeds import Array
+from infermux_onnxruntime.decode.interface import Interface
 
 # What Python has no constant for.
 _UNNAMED_ADVICE = {"MADV_POPULATE_WRITE": 23} if sys.platform == "linux" else {}
 _MOST_SPARE_BYTES = 64 << 20
+#: A ring keeps the first number of tokens before its window, to rewind by, and has room for the second more.
+SPARE_TOKENS, STEP_TOKENS = 64, 256
 
 
 class Shelf:
-    """Attention takes a batch as one `[slots, heads, capacity, head size]` tensor.
+    """Attention takes a batch as one `[slots, heads, capacity, head size]` tensor. So do recurrent layers.
 
     Pages that no token has touched take no memory, so a short sequence beside a long one wastes none.
     """
 
     def __init__(
-        self, tensors: Sequence[CacheTensor], slots: int, capacity: int, *, huge: bool = False
+        self, interface: Interface, slots: int, capacity: int, step_tokens: int, *, huge: bool = False
     ) -> None:
         """Attention reads `huge` pages faster, but they fill in unused room, and are slow to come by."""
         self.slots = slots
-        self.capacity = capacity
-        sizes = [slots * capacity * tensor.bytes_per_token for tensor in tensors]
+        self.capacity = capacity = max(capacity, interface.least_capacity)
+        #: The longest step that the rings have room for.
+        self.step_tokens = max(step_tokens, STEP_TOKENS) if interface.window else sys.maxsize
+        self.ring_capacity = min(capacity, interface.window + SPARE_TOKENS + self.step_tokens)
+        self._cache = interface.cache
+        layouts: list[tuple[tuple[int, ...], str]] = [
+            ((slots, t.heads, self.ring_capacity if t.window else capacity, t.head_size), t.dtype)
+            for t in interface.cache
+        ]
+        layouts += [((slots, *state.shape), state.dtype) for state in interface.states]
+        sizes = [prod(shape) * np.dtype(dtype).itemsize for shape, dtype in layouts]
         self._offsets = np.cumsum([0, *(size + -size % mmap.PAGESIZE for size in sizes)]).tolist()
         self._memory = mmap.mmap(-1, self._offsets[-1], access=mmap.ACCESS_COPY)
         self._advise("MADV_HUGEPAGE" if huge else "MADV_NOHUGEPAGE", 0, self._offsets[-1])
-        self.arrays = [
-            np.ndarray((slots, tensor.heads, capacity, tensor.head_size), tensor.dtype, self._memory, offset)
-            for tensor, offset in zip(tensors, self._offsets, strict=False)
+        #: The keys and values, and then the states.
+        self.arrays: list[Array] = [
+            np.ndarray(*layout, self._memory, offset)
+            for layout, offset in zip(layouts, self._offsets, strict=False)
         ]
+        self.rings = [array for array, tensor in zip(self.arrays, self._cache, strict=False) if tensor.window]
+        self.states = self.arrays[len(self._cache) :]
 
-    def copy(self, slot: int, length: int, target: "Shelf", target_slot: int, *, keep: bool) -> None:
+    def copy(
+        self, slot: int, length: int, dropped: int, target: "Shelf", target_slot: int, *, keep: bool
+    ) -> None:
         """Unless it is kept, the original goes tensor by tensor, so that memory never holds both."""
         for index, (source, into) in enumerate(zip(self.arrays, target.arrays, strict=True)):
-            target._populate(index, target_slot, length)
-            into[target_slot, :, :length] = source[slot, :, :length]
+            if index < len(self._cache):
+                held = length - dropped if self._cache[index].window else length
+                target._populate(index, target_slot, held)
+                into[target_slot, :, :held] = source[slot, :, :held]
+            else:
+                into[target_slot] = source[slot]
             if not keep:
                 self._discard(index, slot)
 
@@ -71,20 +92,19 @@ class Shelf:
 class Shelves:
     """Makes a decoder's shelves. It keeps a small one for the next sequence, since new pages take time."""
 
-    def __init__(self, tensors: Sequence[CacheTensor]) -> None:
-        self._tensors = tensors
-        self._most_spare_tokens = _MOST_SPARE_BYTES // sum(tensor.bytes_per_token for tensor in tensors)
+    def __init__(self, interface: Interface) -> None:
+        self._interface = interface
         self._spare: Shelf | None = None
 
-    def for_prompt(self, capacity: int) -> Shelf:
+    def for_prompt(self, capacity: int, step_tokens: int) -> Shelf:
         spare, self._spare = self._spare, None
-        if spare and capacity <= spare.capacity <= 2 * capacity:
+        if spare and capacity <= spare.capacity <= 2 * capacity and step_tokens <= spare.step_tokens:
             return spare
-        return Shelf(self._tensors, 1, capacity, huge=True)
+        return Shelf(self._interface, 1, capacity, step_tokens, huge=True)
 
-    def for_copies(self, slots: int, capacity: int) -> Shelf:
-        return Shelf(self._tensors, slots, capacity)
+    def for_copies(self, slots: int, capacity: int, step_tokens: int = 1) -> Shelf:
+        return Shelf(self._interface, slots, capacity, step_tokens)
 
     def give_back(self, shelf: Shelf) -> None:
-        if shelf.slots == 1 and shelf.capacity <= self._most_spare_tokens:
+        if shelf.slots == 1 and sum(array.nbytes for array in shelf.arrays) <= _MOST_SPARE_BYTES:
             self._spare = shelf
