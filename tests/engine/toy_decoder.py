@@ -12,6 +12,7 @@ from infermux import Feature
 from infermux.plugin import Cache, CacheFullError, Decoder, DecoderInfo
 
 TOKEN_BYTES = 100
+RING_MARGIN = 64
 _FEATURES = frozenset({Feature.FORK, Feature.REWIND, Feature.MULTI_ROW_LOGITS, Feature.BATCH})
 _PRIME = 1_000_003
 
@@ -19,14 +20,22 @@ _PRIME = 1_000_003
 class ToyCache(Cache):
     def __init__(self, decoder, sums=(0,), state=0):
         self.decoder, self.sums, self.state = decoder, list(sums), np.array([state])
+        self.longest = 0
         decoder.caches.add(self)
+
+    @property
+    def min_length(self):
+        return max(0, self.longest - RING_MARGIN) if self.decoder.info.ring_bytes else 0
 
     def fork(self):
         self.decoder.require_pool(len(self.sums) - 1)
-        return ToyCache(self.decoder, self.sums, self.state[0])
+        fork = ToyCache(self.decoder, self.sums, self.state[0])
+        fork.longest = self.longest
+        return fork
 
     def truncate(self, length):
         assert not self.decoder.info.state_bytes
+        assert length >= self.min_length
         del self.sums[length + 1 :]
         return length
 
@@ -37,7 +46,7 @@ class ToyCache(Cache):
 
     def restore(self, snapshot, length):
         del self.sums[length + 1 :]
-        self.state[:] = snapshot
+        self.state[:], self.longest = snapshot, length + RING_MARGIN
 
     def close(self):
         self.decoder.caches.remove(self)
@@ -63,7 +72,7 @@ class ToyDecoder(Decoder):
         results = [self._run(step) for step in steps]
         info = self.info
         held = self._held_tokens() * info.cache_bytes_per_token + len(self.caches) * info.fixed_cache_bytes
-        held += (len(self.caches) + len(self.snapshots)) * info.state_bytes
+        held += (len(self.caches) + len(self.snapshots)) * (info.state_bytes + info.ring_bytes)
         self.steps, self.computed = self.steps + 1, self.computed + count
         self.peak_bytes = max(self.peak_bytes, held)
         return results
@@ -88,4 +97,5 @@ class ToyDecoder(Decoder):
                 errs = bool(self._errs_every) and len(cache.sums) % self._errs_every == 0
                 choice = (cache.sums[-1] + cache.state[0] + errs) % len(self._letters)
                 logits[row, self._letters] = np.roll(-np.arange(len(self._letters)) / 2, choice)
+        cache.longest = max(cache.longest, len(cache.sums) - 1)
         return logits

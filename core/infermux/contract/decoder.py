@@ -19,18 +19,22 @@ class DecoderInfo:
     vocab_size: int
     #: The weights' real type, spelt as the `weights` setting is.
     weights: str
+    #: What a cache grows by. It is 0 if every layer is recurrent or keeps a ring.
     cache_bytes_per_token: int
     #: Of the keys and values, spelt as the `kv_cache_type` setting is. Without it, that setting is refused.
     cache_type: str | None = None
-    #: What each cache holds besides, whatever its length, such as the rings of sliding-window layers.
+    #: What each cache holds besides, whatever its length, and that no snapshot copies.
     fixed_cache_bytes: int = 0
     #: The size of one sequence's recurrent state, which sums up all its tokens and so cannot be truncated.
     #: If there is any, `Feature.REWIND` stands for `Cache.snapshot` and `Cache.restore`, not for `truncate`.
     state_bytes: int = 0
+    #: The size of one sequence's rings, in which sliding-window layers keep only their latest tokens.
+    #: `truncate` then reaches back to `Cache.min_length`, and `Feature.REWIND` stands for snapshots as well.
+    ring_bytes: int = 0
     features: Collection[Feature] = ()
     #: The most tokens that one cache can hold, where that is less than the model's window.
     capacity: int | None = None
-    #: The most tokens in one `forward`, and the number that suits it when the user leaves the choice.
+    #: The most tokens in one `forward`, over all its steps, and the number that suits it best.
     max_step_tokens: int | None = None
     preferred_step_tokens: int = 256
     #: The most steps in one `forward` under `Feature.BATCH`. Without that feature there is one.
@@ -65,6 +69,14 @@ class CacheSpec:
 class Cache(ABC):
     """The keys and values of one sequence, and its recurrent state."""
 
+    @property
+    def min_length(self) -> int:
+        """With `ring_bytes`, the least that `truncate` can keep now: the rings have lost what less needs.
+
+        Keep 64 tokens more than the window, so that a wrong draft or a cancel costs no replay.
+        """
+        return 0
+
     def fork(self) -> Self:
         """An independent copy. Called only under `Feature.FORK`; may raise `CacheFullError`."""
         raise UnsupportedFeatureError(f"{type(self).__name__} declares 'fork' but does not define it.")
@@ -74,9 +86,10 @@ class Cache(ABC):
         raise UnsupportedFeatureError(f"{type(self).__name__} declares 'rewind' but has no truncate.")
 
     def snapshot(self) -> object:
-        """A copy of the recurrent state alone, which later steps leave as it is. It is freed when dropped.
+        """A copy of the recurrent state and the rings alone, which later steps leave as it is.
 
-        Called only under `Feature.REWIND`, with `state_bytes`, on a cache that holds tokens.
+        Called only under `Feature.REWIND`, with `state_bytes` or `ring_bytes`, on a cache that holds tokens.
+        It is freed when dropped.
         """
         raise UnsupportedFeatureError(f"{type(self).__name__} has state and 'rewind', but no snapshot.")
 
@@ -124,12 +137,13 @@ class Decoder(ABC, Generic[CacheT]):
 
     @abstractmethod
     def new_cache(self, spec: CacheSpec) -> CacheT:
-        """An empty cache."""
+        """An empty cache. It may raise `CacheFullError`, as `forward` may."""
 
     @abstractmethod
     def forward(self, steps: Sequence[Step[CacheT]]) -> Sequence[Floats]:
-        """Run one step a cache, and give `[logit_rows, vocab_size]` for each, valid until the next call.
+        """Run one step a cache, and give `[logit_rows, vocab_size]` for each.
 
+        The logits must stay as they are until the next `forward`, whatever happens to the caches meanwhile.
         `CacheFullError` must come before anything changes: the toolkit then evicts a cache and retries.
         After any other error it drops the steps' caches.
         """

@@ -16,6 +16,7 @@ from infermux.loading import machine
 from infermux.loading.config import Config, read_config
 from infermux.loading.draft import draft_settings, require_consistent_drafting
 from infermux.loading.encoders import fetch_modules
+from infermux.loading.inventory import CHAT, recorded
 from infermux.loading.kinds import ENCODER_KINDS, Kind, require_kind
 from infermux.loading.registry import Registry, states_more
 from infermux.loading.selection import Selection, first_that_runs
@@ -57,7 +58,7 @@ def load_engine(config: Config, registry: Registry, on_progress: Progress | None
             on_failure.pop_all()
         return engine
 
-    return with_request(config, registry, on_progress, create)
+    return with_request(config, registry, on_progress, recorded(create, CHAT))
 
 
 def convert(

@@ -6,6 +6,7 @@ import itertools
 from infermux.contract.errors import InputError
 from infermux.engine.history.chat import ChatHistory
 from infermux.engine.history.raw import History
+from infermux.engine.worker.memory import Memory
 from infermux.engine.worker.queries import ImageRow, Key, Query, Slot
 
 # More input may change a prompt's last tokens: those of an unfinished word, or the start of the reply.
@@ -14,18 +15,16 @@ _UNSETTLED_TOKENS = 16
 _BOOKMARK_STRIDE = 512
 
 
-def prompt_query(history: History, slot: Slot, *, with_bookmarks: bool) -> Query:
+def prompt_query(history: History, slot: Slot, memory: Memory) -> Query:
     query = Query(slot, list(history.ids), is_prompt=True)
     if isinstance(history, ChatHistory) and (pictures := history.pictures):
         query.pictures = {picture.digest: picture for picture in pictures}
         _place_pictures(history, query.ids)
-    if with_bookmarks:
-        length = len(history.ids)
-        query.bookmarks = [
-            *range(0, length, _BOOKMARK_STRIDE),
-            length - _UNSETTLED_TOKENS,
-            *_turn_edges(history),
-        ]
+    if memory.snapshot_bytes:
+        length, edges = len(history.ids), _turn_edges(history)
+        after_first_message = edges[1:2]
+        inside = [*range(0, length, _BOOKMARK_STRIDE), *edges] if memory.is_recurrent else after_first_message
+        query.bookmarks = [*inside, length - _UNSETTLED_TOKENS]
     return query
 
 

@@ -74,4 +74,4 @@ class Routines:
         return [TokenWriter(plan, *entry, constraint and constraint.copy()) for entry in enumerate(feeds)]
 
     def _prompt(self, history: History, slot: Slot) -> Query:
-        return prompt_query(history, slot, with_bookmarks=self.caches.memory.snapshot_bytes > 0)
+        return prompt_query(history, slot, self.caches.memory)

@@ -164,7 +164,8 @@ class BatchingScheduler(Scheduler):
         """Whether the share can go into this step. A picture may take several rounds."""
         if self._pictures and not self._pictures.prepare(share.query, share.count):
             return False
-        if self._caches.memory.snapshot_bytes and snapshots.is_due(share.query, share.count):
+        memory = self._caches.memory
+        if memory.snapshot_bytes and snapshots.is_due(share.query, share.count, memory):
             self._caches.take_snapshot(share.query.slot)
         return True
 
@@ -184,4 +185,4 @@ class BatchingScheduler(Scheduler):
         """How long a lone sequence can grow before it needs an eviction, another cache or a snapshot."""
         caches, held = self._caches, len(slot.ids)
         longest = min(held + caches.memory.tokens_in(caches.free_bytes()), caches.longest_in_context(held))
-        return min(longest, snapshots.next_due(slot)) if caches.memory.snapshot_bytes else longest
+        return min(longest, snapshots.next_due(slot)) if caches.memory.is_recurrent else longest

@@ -115,11 +115,9 @@ class Caches:
         """The most that `truncate` can keep of the slot's first `length` tokens."""
         if length >= len(slot.ids):
             return len(slot.ids)
-        if self.info.state_bytes:
-            return max(
-                (snapshot.length for snapshot in slot.snapshots if snapshot.length <= length), default=0
-            )
-        return length if Feature.REWIND in self.info.features else 0
+        if self._can_cut(slot, length):
+            return length
+        return max((snapshot.length for snapshot in slot.snapshots if snapshot.length <= length), default=0)
 
     def truncate(self, slot: Slot, length: int) -> None:
         """Keep at most `length` tokens: none, where the decoder cannot rewind."""
@@ -129,14 +127,15 @@ class Caches:
         slot.snapshots = [snapshot for snapshot in slot.snapshots if snapshot.length <= length]
         try:
             with self.typed_errors:
-                if slot.snapshots:
+                if length and self._can_cut(slot, length):
+                    kept = self.open(slot).truncate(length)
+                elif slot.snapshots:
                     self.open(slot).restore(slot.snapshots[-1].state, length)
                     kept = length
-                elif length:
-                    kept = self.open(slot).truncate(length)
         finally:
             if 0 < kept <= length:
                 del slot.ids[kept:]
+                slot.snapshots = [snapshot for snapshot in slot.snapshots if snapshot.length <= kept]
                 if kept < slot.prompt_length:
                     slot.prompt_logits = None
             else:
@@ -156,6 +155,12 @@ class Caches:
         with self.typed_errors:
             self.decoder.close()
         del self.decoder
+
+    def _can_cut(self, slot: Slot, length: int) -> bool:
+        """Whether the cache's own `truncate` reaches `length`."""
+        if self.info.state_bytes or Feature.REWIND not in self.info.features:
+            return False
+        return not self.info.ring_bytes or length >= self.open(slot).min_length
 
     def _drop_spare_snapshot(self) -> bool:
         richest = max(self.slots, key=lambda slot: len(slot.snapshots), default=None)

@@ -13,14 +13,16 @@ class Memory:
         self.budget = budget
         self.token_bytes = info.cache_bytes_per_token
         #: Zero unless the decoder rewinds by snapshots.
-        self.snapshot_bytes = info.state_bytes if Feature.REWIND in info.features else 0
-        self._fixed_bytes = info.fixed_cache_bytes + info.state_bytes
+        self.snapshot_bytes = info.state_bytes + info.ring_bytes if Feature.REWIND in info.features else 0
+        #: Whether even a short rewind needs a snapshot. With rings alone, only a long one does.
+        self.is_recurrent = bool(self.snapshot_bytes and info.state_bytes)
+        self._fixed_bytes = info.fixed_cache_bytes + info.state_bytes + info.ring_bytes
 
     def cache_bytes(self, length: int) -> int:
         return self._fixed_bytes + length * self.token_bytes
 
     def claim(self, length: int) -> int:
-        """What a running sequence needs: its cache, and one snapshot to undo a draft with."""
+        """What a running sequence needs: its cache, and one snapshot."""
         return self.cache_bytes(length) + self.snapshot_bytes
 
     def held_by(self, slots: Collection[Slot]) -> int:

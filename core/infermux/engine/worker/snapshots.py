@@ -1,7 +1,8 @@
 """Chooses the snapshots that a sequence with recurrent state keeps. It can be rewound only to those.
 
 Lasting ones stand at bookmarks, such as the start of a turn. A few more trail a reply as it grows, for a
-wrong draft, a stop string or a cancel.
+wrong draft, a stop string or a cancel. A cache with rings alone can undo those itself, so it has only a few
+lasting ones.
 """
 
 from collections.abc import Iterable
@@ -13,12 +14,15 @@ from infermux.engine.worker.queries import Query, Slot, Snapshot
 _SPACING = 32
 _MOST_TRAILING = 3
 _MOST_LASTING = 64
+# The system prompt, the latest prompt, and where two prompts parted. More would undo what rings save.
+_MOST_OF_RINGS = 3
 # One sequence's lasting snapshots take at most this part of the budget.
 _BUDGET_SHARE = 4
 
 
 def most_lasting(memory: Memory) -> int:
-    return max(1, min(_MOST_LASTING, memory.budget // _BUDGET_SHARE // memory.snapshot_bytes))
+    most = _MOST_LASTING if memory.is_recurrent else _MOST_OF_RINGS
+    return max(1, min(most, memory.budget // _BUDGET_SHARE // memory.snapshot_bytes))
 
 
 def choose_bookmarks(slot: Slot, wanted: Iterable[int], most: int) -> list[int]:
@@ -36,7 +40,7 @@ def next_due(slot: Slot) -> int:
     return (slot.snapshots[-1].length if slot.snapshots else 0) + _SPACING
 
 
-def is_due(query: Query, count: int) -> bool:
+def is_due(query: Query, count: int, memory: Memory) -> bool:
     """Whether to take a snapshot before a step of `count` tokens."""
     slot, held = query.slot, len(query.slot.ids)
     if not held:
@@ -44,7 +48,7 @@ def is_due(query: Query, count: int) -> bool:
     latest = slot.snapshots[-1] if slot.snapshots and slot.snapshots[-1].length == held else None
     if held in slot.bookmarks:
         return latest is None or not latest.is_lasting
-    continues_reply = not query.is_prompt and count == query.missing
+    continues_reply = memory.is_recurrent and not query.is_prompt and count == query.missing
     return latest is None and continues_reply and (query.rows > 1 or held >= next_due(slot))
 
 
@@ -63,9 +67,9 @@ def with_snapshot(slot: Slot, state: object, most: int) -> list[Snapshot]:
 
 
 def without_least_useful(snapshots: list[Snapshot]) -> list[Snapshot]:
-    """Drops the one that saves the shortest replay. The latest stays."""
+    """Drops the one that saves the shortest replay. The latest stays, and the first is the last to go."""
     lengths = [0, *(snapshot.length for snapshot in snapshots)]
-    at = min(range(len(snapshots) - 1), key=lambda at: lengths[at + 1] - lengths[at])
+    at = min(range(1, len(snapshots) - 1) or [0], key=lambda at: lengths[at + 1] - lengths[at])
     return snapshots[:at] + snapshots[at + 1 :]
 
 
