@@ -15,9 +15,10 @@ from infermux.models.encoders.replay import GraphEncoderArchitecture
 from infermux.models.graph.fusing import fuse
 from infermux.models.graph.scales import fold_scales
 from infermux.models.graph.sensitivity import mark_sensitive
-from infermux.models.graph.weights import Weights
+from infermux.models.graph.weights import Tensors, Weights
 from infermux.models.source_digest import source_digest
 from infermux.models.store import key_of
+from infermux.models.stored_forms import plain_tensors
 
 
 def described(request: LoadRequest) -> EncoderModel:
@@ -29,12 +30,17 @@ def read_encoder(request: LoadRequest, stage: str = "load") -> EncoderArchitectu
     model = described(request)
     states = mark_sensitive(fuse(fold_scales(model.states)))
     stored = Checkpoint(request.model.path, lambda done, total: request.progress(stage, done, total))
-    return GraphEncoderArchitecture(states, weights_of(states, model, stored), model.max_positions)
+    weights = weights_of(states, model, plain_tensors(stored, request.model.read_json("config.json")))
+    return GraphEncoderArchitecture(states, weights, model.max_positions)
 
 
-def weights_of(result: Value, model: EncoderModel, stored: Checkpoint) -> Weights:
+def weights_of(result: Value, model: EncoderModel, stored: Tensors) -> Weights:
     """For a part of the model."""
-    return Weights(result, stored, model.stored_as)
+    return Weights(_as_language_model(result, model), stored)
+
+
+def _as_language_model(result: Value, model: EncoderModel) -> LanguageModel:
+    return LanguageModel(logits=result, max_positions=model.max_positions, stored_as=model.stored_as)
 
 
 def convert_encoder(
@@ -42,11 +48,10 @@ def convert_encoder(
 ) -> Path:
     """The store's folder with what `write` makes of the checkpoint. `key` is as for `convert_checkpoint`."""
     model = described(request)
-    graph = LanguageModel(logits=model.states, max_positions=model.max_positions, stored_as=model.stored_as)
     plugin = write.__module__.partition(".")[0]
     common = {
         **key_of(request.model),
-        "encoder": graph_digest(graph),
+        "encoder": graph_digest(_as_language_model(model.states, model)),
         "converter": source_digest("infermux.models", "infermux.contract.model", plugin),
         "backend": request.backend,
         "device": request.device.kind,

@@ -1,4 +1,4 @@
-"""From a `config.json` to an encoder's graph. A language model becomes one by losing its head and its cache."""
+"""From a `config.json` to an encoder's graph. A language model loses its head and its cache."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -1,14 +1,14 @@
 """An encoder's graph and its weights, as calls of a backend's operations."""
 
-from collections.abc import Iterator
+from collections.abc import Mapping
 from typing import TypeVar, cast
 
 import attrs
 
+from infermux.contract.all_operations import AllOperations
 from infermux.contract.encoder import EncoderOperations, SelfAttention
 from infermux.contract.model.encoders import EmbedPositions, EmbedTypes, SelfAttend
 from infermux.contract.model.graph import Embed, Value
-from infermux.contract.operations import MoreOperations
 from infermux.models.graph.replay import GraphArchitecture
 
 T = TypeVar("T")
@@ -27,7 +27,7 @@ class GraphEncoderArchitecture(GraphArchitecture):
     def spread(self) -> None:
         """No head is there to undo it."""
 
-    def _build(self, value: Value, inputs: list[T], to: MoreOperations[T], layers: Iterator[int]) -> T:
+    def _build(self, value: Value, inputs: list[T], to: AllOperations[T], layers: Mapping[Value, int]) -> T:
         encoder, weights = cast(EncoderOperations[T], to), self._weights
         match value.operation:
             case EmbedPositions(table=table, first=first):
@@ -36,7 +36,7 @@ class GraphEncoderArchitecture(GraphArchitecture):
                 return encoder.type_embedding(weights.array(table, 0, 0))
             case SelfAttend(bias_table=table) as attend:
                 attention = SelfAttention(
-                    **attrs.asdict(self._attention(attend, next(layers)), recurse=False),
+                    **attrs.asdict(self._attention(attend, layers[value]), recurse=False),
                     is_causal=attend.is_causal,
                     distance_bias=weights.array(table, 0, 0)[list(attend.buckets)].T if table else None,
                 )

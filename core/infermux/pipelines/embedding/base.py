@@ -136,7 +136,8 @@ class EncoderPipeline(Pipeline):
             for part in parts:
                 if not np.isfinite(part.rows).all():
                     raise InferenceError(
-                        f"{self.model} gave values that are not numbers, on {self.backend}. Try weights='float32'."
+                        f"{self.model} gave values that are not numbers, on {self.backend}. "
+                        "Try weights='float32'."
                     )
                 rows[part.indices] = finish(self._head(part.rows))
                 steps.append((milliseconds_since(last), part.in_runtime, len(part.indices)))
@@ -163,7 +164,8 @@ class EncoderPipeline(Pipeline):
                 raise TextOverflowError(tokens.needed, self.max_tokens, index, subject)
             if not truncate and len(text) > MAX_CHARACTERS:
                 raise InputError(
-                    f"{subject} at index {index} has over {MAX_CHARACTERS:,} characters. Split it, or set truncate."
+                    f"{subject} at index {index} has over {MAX_CHARACTERS:,} characters. "
+                    "Split it, or set truncate."
                 )
             if not len(tokens.ids):
                 raise InputError(

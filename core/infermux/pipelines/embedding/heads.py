@@ -127,7 +127,8 @@ def _pooling(path: Path) -> Head:
     modes = tuple(given) if isinstance(given, list) else (given,)
     if unknown := [mode for mode in modes if mode not in get_args(Pooling)]:
         raise ModelError(
-            f"The pooling mode {unknown[0]!r} in {path} is not supported. These are: {', '.join(get_args(Pooling))}."
+            f"The pooling mode {unknown[0]!r} in {path} is not supported. "
+            f"These are: {', '.join(get_args(Pooling))}."
         )
     return Head(pooling=modes, pools_prompt=bool(config.get("include_prompt", True)))
 

@@ -54,7 +54,8 @@ class ModelSettings:
         if not isinstance(name, str) or name not in self.prompts:
             known = f"Its prompts are: {', '.join(self.prompts)}." if self.prompts else "Its files list none."
             raise ConfigError(
-                f"{self.model.name} has no prompt named {name!r:.60}. {known} Put any other prefix in the text itself."
+                f"{self.model.name} has no prompt named {name!r:.60}. {known} "
+                "Put any other prefix in the text itself."
             )
         return self.prompts[name]
 

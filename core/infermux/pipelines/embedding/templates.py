@@ -26,7 +26,7 @@ QWEN3_RERANKER = (
 
 
 class TemplateFormat:
-    """Only the template makes special tokens. Those that a text spells stay text, and cannot close its turn."""
+    """Only the template makes special tokens. A text that spells one cannot close its turn with it."""
 
     def __init__(self, tokenizer: tokenizers.Tokenizer, source: str, variables: Mapping[str, Any]) -> None:
         self._tokenizer, self._source, self._variables = tokenizer, source, variables
@@ -79,5 +79,5 @@ class TemplateFormat:
                 filled = [text.join(around) for text in texts] if len(around) > 1 else around
                 parts = ids_of(self._tokenizer, filled) * (len(texts) // len(filled))
             for result, part in zip(results, parts, strict=True):
-                result += part
+                result.extend(part)
         return results

@@ -8,27 +8,21 @@ from infermux.contract.model.encoders import EncoderFamily, EncoderModel, Encode
 from infermux.contract.model.graph import Value
 
 DEFAULTS = {"hidden_act": "gelu", "layer_norm_eps": 1e-12, "max_position_embeddings": 512}
+_TENSORFLOW_NAMES = {
+    ".LayerNorm.weight": (".LayerNorm.weight", ".LayerNorm.gamma"),
+    ".LayerNorm.bias": (".LayerNorm.bias", ".LayerNorm.beta"),
+}
 
 
 def _bert(config: ModelConfig, net: EncoderNetwork) -> EncoderModel:
     config = config.with_defaults(**DEFAULTS, type_vocab_size=2)
     states = _encode(config, net, first_position=0)
     pooled = net.apply("tanh", net.linear(net.pool(states, "cls"), "pooler.dense", states.width, bias=True))
-    # Checkpoints that came from TensorFlow keep its names for a norm's weights.
-    old_names = {
-        tensor.name: tuple(
-            prefix + tensor.name.replace(".weight", ".gamma").replace(".bias", ".beta")
-            for prefix in ("", "bert.")
-        )
-        for value in states.history()
-        for tensor in value.operation.tensors()
-        if ".LayerNorm." in tensor.name
-    }
     return EncoderModel(
         states=states,
         max_positions=config.count("max_position_embeddings"),
         score=net.linear(pooled, "classifier", 1, bias=True),
-        stored_as={"": ("", "bert."), **old_names},
+        stored_as={"": ("", "bert."), **_TENSORFLOW_NAMES},
     )
 
 
