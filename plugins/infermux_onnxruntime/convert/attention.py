@@ -29,9 +29,11 @@ class AttentionWriter:
 
     def write(self, qkv: ir.Value, attention: Attention, sinks: Floats | None = None) -> ir.Value:
         graph, size, padded = self._graph, attention.head_size, _padded_size(attention)
-        parts: Sequence[ir.Value | None] 
+        parts: Sequence[ir.Value | None]
         if _rotates_before(attention) or attention.query_norm or padded != size:
-            parts = [self._operand(x, attention) for x in self._split(qkv, attention, _rotates_before(attention))]
+            parts = [
+                self._operand(x, attention) for x in self._split(qkv, attention, _rotates_before(attention))
+            ]
         else:
             parts = [self._as_cached(qkv), None, None]
         shape: list[int | str] = ["batch", attention.kv_heads, "capacity", padded]
@@ -41,14 +43,18 @@ class AttentionWriter:
         pasts = [graph.input(f"past_key_values.{name}", shape, self._cache_type) for name in names]
         mixed, *presents = self._attend_over(pasts, parts, attention, sinks, outputs=3)
         for present, name in zip(presents, names, strict=True):
-            graph.output(present, f"present.{name}", [*shape[:2], f"new_{shape[2]}", padded], self._cache_type)
+            graph.output(
+                present, f"present.{name}", [*shape[:2], f"new_{shape[2]}", padded], self._cache_type
+            )
         self._presents[attention.layer] = presents
         return mixed
 
     def write_shared(self, queries: ir.Value, attention: Attention) -> ir.Value:
         """The operator appends nothing where it is given keys and values of no tokens."""
         graph = self._graph
-        queries = self._prepare(queries, attention, attention.heads, attention.query_norm, _rotates_before(attention))
+        queries = self._prepare(
+            queries, attention, attention.heads, attention.query_norm, _rotates_before(attention)
+        )
         queries = self._operand(queries, attention)
         ends = graph.integers([0, attention.kv_heads * _padded_size(attention)])
         nothing = graph.op("Slice", queries, graph.integers([0, 0]), ends, graph.integers([1, 2]))
@@ -117,7 +123,9 @@ class AttentionWriter:
             values,
         ]
 
-    def _prepare(self, x: ir.Value, attention: Attention, heads: int, norm: Norm | None, rotate: bool) -> ir.Value:
+    def _prepare(
+        self, x: ir.Value, attention: Attention, heads: int, norm: Norm | None, rotate: bool
+    ) -> ir.Value:
         graph, size = self._graph, attention.head_size
         if norm:
             x = graph.reshape(self._norm(graph.reshape(x, 0, -1, size), norm), 0, -1, heads * size)
@@ -157,7 +165,9 @@ class AttentionWriter:
         if size == new_size:
             return x
         graph = self._graph
-        resized = graph.op("Pad", graph.reshape(x, 0, 0, -1, size), graph.integers([0] * 7 + [new_size - size]))
+        resized = graph.op(
+            "Pad", graph.reshape(x, 0, 0, -1, size), graph.integers([0] * 7 + [new_size - size])
+        )
         return graph.reshape(resized, 0, 0, -1)
 
 

@@ -2,7 +2,13 @@
 
 from pathlib import Path
 
-from infermux.plugin import Architecture, LoadRequest, choose_kv_cache_type, convert_checkpoint, require_activations
+from infermux.plugin import (
+    Architecture,
+    LoadRequest,
+    choose_kv_cache_type,
+    convert_checkpoint,
+    require_activations,
+)
 from infermux_onnxruntime.decode.interface import save_interface
 from infermux_onnxruntime.devices.discovery import provider_for
 from infermux_onnxruntime.runtime import ort
@@ -24,7 +30,13 @@ def convert(request: LoadRequest) -> Path:
         from infermux_onnxruntime.convert.operations import write_model
 
         spread = architecture.spread() if weights == activations == "int8" else None
-        recipe = Recipe(weights=weights, activations=activations, on_gpu=on_gpu, is_spread=bool(spread), cache_type=None if cache_type == float_type else cache_type)
+        recipe = Recipe(
+            weights=weights,
+            activations=activations,
+            on_gpu=on_gpu,
+            is_spread=bool(spread),
+            cache_type=None if cache_type == float_type else cache_type,
+        )
         write_model(spread or architecture, folder / MODEL_FILE, recipe)
         save_interface(folder / MODEL_FILE, request.model)
 

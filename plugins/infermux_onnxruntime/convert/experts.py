@@ -129,7 +129,11 @@ class ExpertsWriter:
 
     def _clamped(self, x: ir.Value, function: ClampedGate, size: int) -> ir.Value:
         graph = self._graph
-        low, high, one = (graph.constant(np.array(n, np.float32)) for n in (-function.limit, function.limit, 1))
+        low, high, one = (
+            graph.constant(np.array(n, np.float32)) for n in (-function.limit, function.limit, 1)
+        )
         gate, up = graph.split(x, [size, size])
-        gate = graph.op("QuickGelu", graph.op("Min", gate, high), domain=MICROSOFT, alpha=float(function.slope))
+        gate = graph.op(
+            "QuickGelu", graph.op("Min", gate, high), domain=MICROSOFT, alpha=float(function.slope)
+        )
         return graph.op("Mul", gate, graph.op("Add", graph.op("Clip", up, low, high), one))

@@ -21,6 +21,7 @@ from infermux.plugin import (
     Matrix,
     Norm,
     SelectiveScan,
+    UnsupportedFeatureError,
     require_handled,
 )
 from infermux_onnxruntime.convert.attention import AttentionWriter
@@ -99,25 +100,30 @@ class OnnxOperations:
 
     def shared_attention(self, queries: ir.Value, attention: Attention) -> ir.Value:
         require_handled(attention, _ATTENTION_FIELDS, "onnxruntime")
+        self._require_cpu("shared_attention")
         return self._attention.write_shared(queries, attention)
 
     def convolution(self, x: ir.Value, convolution: Convolution) -> ir.Value:
         require_handled(convolution, ("layer", "weight", "bias", "function"), "onnxruntime")
+        self._require_cpu("convolution")
         y = self._recurrence.convolution(x, convolution)
         return self.apply(y, convolution.function) if convolution.function else y
 
     def delta_rule(self, qkv: ir.Value, steps: ir.Value, strengths: ir.Value, rule: DeltaRule) -> ir.Value:
         fields = ("layer", "key_heads", "value_heads", "key_size", "value_size", "decay")
         require_handled(rule, fields, "onnxruntime")
+        self._require_cpu("delta_rule")
         return self._recurrence.delta_rule(qkv, steps, strengths, rule)
 
     def selective_scan(self, xbc: ir.Value, steps: ir.Value, scan: SelectiveScan) -> ir.Value:
         fields = ("layer", "heads", "groups", "head_size", "state_size", "decay", "skip")
         require_handled(scan, fields, "onnxruntime")
+        self._require_cpu("selective_scan")
         return self._recurrence.selective_scan(xbc, steps, scan)
 
     def experts(self, x: ir.Value, scores: ir.Value, experts: Experts) -> ir.Value:
         require_handled(experts, ("chosen", "normalizes", "function", "gate_up", "down"), "onnxruntime")
+        self._require_cpu("experts")
         return self._experts.write(x, scores, experts)
 
     def activation(self, x: ir.Value, activation: Activation) -> ir.Value:
@@ -174,6 +180,13 @@ class OnnxOperations:
     def layer_norm(self, x: ir.Value, norm: LayerNorm) -> ir.Value:
         weight, bias = self._floats(norm.weight), self._floats(norm.bias)
         return self._graph.op("LayerNormalization", x, weight, bias, axis=-1, epsilon=float(norm.epsilon))
+
+    def _require_cpu(self, operation: str) -> None:
+        if self._recipe.on_gpu:
+            raise UnsupportedFeatureError(
+                f"This model needs the operation {operation}, which onnxruntime does not run on a GPU. "
+                "Set device='cpu'."
+            )
 
     def _adapt(self, x: ir.Value, matrix: Matrix) -> ir.Value:
         """An adapter's matrices are inputs, so that all sessions share the base weights."""

@@ -83,7 +83,9 @@ class RecurrenceWriter:
         graph, size = self._graph, rule.key_size
         weight = graph.constant(np.full(size, size**-0.5, np.float32))
         heads = graph.reshape(x, 0, -1, size)
-        heads = graph.op("SimplifiedLayerNormalization", heads, weight, axis=-1, epsilon=_LENGTH_EPSILON / size)
+        heads = graph.op(
+            "SimplifiedLayerNormalization", heads, weight, axis=-1, epsilon=_LENGTH_EPSILON / size
+        )
         return graph.reshape(heads, 0, -1, rule.key_heads * size)
 
     def _times(self, x: ir.Value, factors: Floats) -> ir.Value:

@@ -2,7 +2,12 @@
 
 from collections.abc import Mapping
 
-from infermux_onnxruntime.decode.feeds import OTHER_CHANGING_INPUTS, POSITION_INPUTS, RING_POSITION_INPUTS, Array
+from infermux_onnxruntime.decode.feeds import (
+    OTHER_CHANGING_INPUTS,
+    POSITION_INPUTS,
+    RING_POSITION_INPUTS,
+    Array,
+)
 from infermux_onnxruntime.decode.interface import CacheTensor, StateTensor
 from infermux_onnxruntime.runtime import ort
 

@@ -32,7 +32,11 @@ class OnnxDecoder(Decoder[OnnxCache]):
         self._token_budget = request.kv_cache_bytes // max(1, token_bytes)
         longest = min(self._token_budget, request.settings.max_num_tokens or self._token_budget)
         # Each cache's rings count in full, which would be waste where no sequence gets far past them.
-        if provider.memory or not in_place or longest < max(LEAST_WINDOWS * interface.window, 2 * ring_tokens):
+        if (
+            provider.memory
+            or not in_place
+            or longest < max(LEAST_WINDOWS * interface.window, 2 * ring_tokens)
+        ):
             interface = interface.without_rings()
         self._interface = interface
         ring_token_bytes = sum(tensor.bytes_per_token for tensor in interface.cache if tensor.window)
@@ -55,7 +59,7 @@ class OnnxDecoder(Decoder[OnnxCache]):
             cache_bytes_per_token=token_bytes - ring_token_bytes,
             cache_type=interface.pasts[0].dtype,
             state_bytes=sum(state.bytes for state in interface.states),
-            ring_bytes=ring_tokens * ring_token_bytes,
+            fixed_cache_bytes=ring_tokens * ring_token_bytes,
             features={feature for feature, present in features.items() if present},
             max_step_tokens=provider.max_step_tokens,
             # Other exporters' graphs compute logits for every token of a step.

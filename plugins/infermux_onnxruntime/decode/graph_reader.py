@@ -34,7 +34,9 @@ def read_graph(path: Path, model: ModelFiles) -> Interface:
         if (present := name.replace("past_key_values", "present").replace("past", "present")) != name
         and present in outputs
     }
-    states = tuple(_state_tensor(inputs[name], presents[name]) for name in presents if _is_state(inputs[name]))
+    states = tuple(
+        _state_tensor(inputs[name], presents[name]) for name in presents if _is_state(inputs[name])
+    )
     cache = tuple(
         _cache_tensor(inputs[name], present, readers.get(name), model)
         for name, present in presents.items()
@@ -79,7 +81,9 @@ def _is_state(past: onnx.ValueInfoProto) -> bool:
 
 
 def _state_tensor(past: onnx.ValueInfoProto, present: str) -> StateTensor:
-    return StateTensor(past=past.name, present=present, shape=tuple(_dimensions(past)[1:]), dtype=_dtype(past))
+    return StateTensor(
+        past=past.name, present=present, shape=tuple(_dimensions(past)[1:]), dtype=_dtype(past)
+    )
 
 
 def _cache_tensor(
@@ -100,7 +104,9 @@ def _cache_tensor(
         heads=dimensions[1],
         head_size=head_size,
         dtype=_dtype(past),
-        window=_attributes(reader)["local_window_size"] if reader and RING_INPUTS[0] in reader.input else None,
+        window=_attributes(reader)["local_window_size"]
+        if reader and RING_INPUTS[0] in reader.input
+        else None,
     )
 
 
