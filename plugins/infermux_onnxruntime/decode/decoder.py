@@ -59,7 +59,7 @@ class OnnxDecoder(Decoder[OnnxCache]):
             cache_bytes_per_token=token_bytes - ring_token_bytes,
             cache_type=interface.pasts[0].dtype,
             state_bytes=sum(state.bytes for state in interface.states),
-            fixed_cache_bytes=ring_tokens * ring_token_bytes,
+            ring_bytes=ring_tokens * ring_token_bytes,
             features={feature for feature, present in features.items() if present},
             max_step_tokens=provider.max_step_tokens,
             # Other exporters' graphs compute logits for every token of a step.

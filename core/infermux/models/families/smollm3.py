@@ -29,7 +29,7 @@ def _smollm3(config: ModelConfig, net: Network) -> LanguageModel:
         mixed = net.attention(q, k, v, head_size=widths.head, rope=own_rope, window=windows[index])
         return net.linear(mixed, "o_proj", x.width, bias=bias)
 
-    def mlp(net: Network, x: Value) -> Value:
+    def mlp(net: Network, x: Value, index: int) -> Value:
         return blocks.feed_forward(config, net, x, bias=config.flag("mlp_bias"))
 
     return blocks.pre_norm_decoder(config, net, attention, mlp)
