@@ -27,6 +27,7 @@ SECTIONS = {
     "T": "Streamer",
     "M": "PerfMetrics",
     "N": "Graph",
+    "Q": "Embedders and rerankers",
 }
 #: An engine has these only where its model and settings call for them, so a clause shows them.
 SHOWN_BY = {Feature.LORA: "H4", Feature.INPUT_EMBEDDINGS: "H5"}

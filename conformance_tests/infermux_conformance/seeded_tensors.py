@@ -9,10 +9,15 @@ from infermux.models.graph.weights import stored_names
 
 def seeded_tensors(config, catalog, rng):
     """By the names that the family's checkpoints give them."""
-    model, tensors = describe_model(config["model_type"], config, catalog), {}
-    for value in model.logits.history():
+    model = describe_model(config["model_type"], config, catalog)
+    return seeded_for(model.logits, model.stored_as, rng)
+
+
+def seeded_for(result, stored_as, rng):
+    tensors = {}
+    for value in result.history():
         for tensor, values in _seeded(value.operation, rng):
-            tensors.setdefault(stored_names(tensor.name, model.stored_as)[0], values.astype(np.float32))
+            tensors.setdefault(stored_names(tensor.name, stored_as)[0], values.astype(np.float32))
     return tensors
 
 

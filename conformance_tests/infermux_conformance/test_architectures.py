@@ -104,7 +104,7 @@ def test_more_operations(check_family):
 def test_families_of_plugins(check_family):
     """So is a tiny seeded checkpoint for each of the `examples` of each family that a plugin adds."""
     registry = variants.registry()
-    added = sorted(registry.added_families.keys() - {every_operation.MODEL_TYPE})
+    added = sorted(registry.added_families.keys() - {every_operation.MODEL_TYPE, *registry.catalog.encoders})
     refusals = [
         check_family(model_type, example)
         for model_type in added

@@ -90,7 +90,8 @@ class EncoderPipeline(Pipeline):
             return self._settings.template(tokenizer)
         config = self._settings.config
         types = config.get("type_vocab_size", 2 if config.get("model_type") == "bert" else 1)
-        return PlainFormat(tokenizer, has_types=types > 1)
+        inputs = self._settings.tokenizer.get("model_input_names") or ["token_type_ids"]
+        return PlainFormat(tokenizer, has_types=types > 1 and "token_type_ids" in inputs)
 
     def _load_encoder(self, request: LoadRequest) -> Encoder:
         if request.model.format == CHECKPOINT:
