@@ -23,7 +23,7 @@ class MLCBackend(Backend):
     name = "mlc"
     api_version = (1, 1)
     operations = DENSE_OPERATIONS
-    formats = ("mlc", "safetensors")
+    formats = ("mlc", "safetensors", "gguf")
     options = MLCOptions
     install_hint = install.APACHE_TVM
     # Last, because a first load compiles and needs a C linker.

@@ -22,7 +22,7 @@ class OnnxRuntimeBackend(Backend):
     name = "onnxruntime"
     api_version = (1, 1)
     operations = ALL_OPERATIONS
-    formats = ("onnx", "safetensors")
+    formats = ("onnx", "safetensors", "gguf")
     options = OnnxRuntimeOptions
     install_hint = "pip install onnxruntime"
     priority = 20

@@ -21,7 +21,7 @@ class OpenVINOBackend(Backend):
     name = "openvino"
     api_version = (1, 1)
     operations = DENSE_OPERATIONS
-    formats = ("openvino", "safetensors")
+    formats = ("openvino", "safetensors", "gguf")
     options = OpenVINOOptions
     install_hint = 'pip install "openvino>=2026.4"'
     priority = 10

@@ -20,7 +20,7 @@ class ReferenceBackend(Backend):
     name = "reference"
     api_version = (1, 1)
     operations = ALL_OPERATIONS
-    formats = ("safetensors",)
+    formats = ("safetensors", "gguf")
     priority = None
 
     def devices(self) -> list[Device]:

@@ -93,7 +93,7 @@ def _find(name: str, known: dict[str, LocalModel]) -> LocalModel:
     path = Path(os.path.abspath(os.path.expanduser(name)))  # noqa: PTH100, PTH111 - As a load spells it.
     local = str(path.parent if path.is_file() else path)
     hub_id = name[5:] if name[:5].upper() == "HF://" else name
-    if found := known.get(local) or known.get(hub_id):
+    if found := known.get(str(path)) or known.get(local) or known.get(hub_id):
         return found
     raise ModelError(f"Nothing of '{name}' is here. {suggest(name, list(known)) if known else ''}".strip())
 

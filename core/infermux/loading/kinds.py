@@ -12,6 +12,7 @@ from infermux.contract.files import read_json
 from infermux.contract.protocols import Progress
 from infermux.contract.settings import EngineSettings
 from infermux.models.encoders.folder import has_architecture, nearest, task_of
+from infermux.models.gguf.naming import GGUF
 from infermux.models.layout import (
     CHECKPOINT,
     DIFFUSION,
@@ -112,6 +113,8 @@ def kind_of(source: Source, model: Found, progress: Progress) -> Kind | None:
 
 def kind_among(model: Found, files: Collection[str], local: Callable[[str], Path]) -> Kind | None:
     """`local` gives the path of one of the `files`."""
+    if model.format == GGUF:
+        return None
     if by_format := next((kind for kind in (SPEAKER, PAINTER) if kind.format == model.format), None):
         return by_format
     configs = (name for name in side_files(model, files) if name.rpartition("/")[2] == "config.json")

@@ -21,6 +21,8 @@ from infermux.loading.kinds import ENCODER_KINDS, Kind, require_kind
 from infermux.loading.registry import Registry, states_more
 from infermux.loading.selection import Selection, first_that_runs
 from infermux.models.conversion import checking_for, require_known_version
+from infermux.models.gguf.naming import GGUF
+from infermux.models.gguf.opening import with_side_files
 from infermux.models.layout import CHECKPOINT, side_files, weight_files
 from infermux.models.store import ModelStore
 from infermux.models.vision import convert_vision
@@ -67,7 +69,7 @@ def convert(
     """The cache's folders with the checkpoint in the backend's own format, and with any vision encoder."""
 
     def run(backend: Backend, request: LoadRequest) -> tuple[Path, Path | None]:
-        if request.model.format != CHECKPOINT:
+        if request.model.format not in (CHECKPOINT, GGUF):
             raise ModelError(f"{request.model.name} is already in the {request.model.format} format.")
         return backend.convert(request), convert_vision(request)
 
@@ -121,6 +123,9 @@ def with_request(
             with checking_for(backend.name, registry.catalog):
                 _fetch(selection, config.kind, registry.catalog, progress)
             require_known_version(model := selection.source.describe(selection.model))
+            store = ModelStore(settings.cache_dir)
+            if _is_lone_file(selection):
+                model = with_side_files(model, store)
             request = LoadRequest(
                 settings=settings,
                 model=model,
@@ -129,7 +134,7 @@ def with_request(
                 threads=settings.threads or machine.default_threads(),
                 kv_cache_bytes=settings.kv_cache_bytes or machine.default_kv_cache_bytes(),
                 options=checked,
-                store=ModelStore(settings.cache_dir),
+                store=store,
                 progress=progress,
                 session_defaults=config.session,
                 reason=selection.reason,
@@ -148,10 +153,16 @@ def with_request(
     raise error
 
 
+def _is_lone_file(selection: Selection) -> bool:
+    """A plugin for API 1.0 reads a GGUF file by itself, perhaps with the files beside it."""
+    return selection.model.format == GGUF and states_more(selection.backend)
+
+
 def _fetch(selection: Selection, kind: Kind | None, catalog: Catalog, progress: Progress) -> None:
     source, model, backend = selection.source, selection.model, selection.backend
     require_kind(kind, source, model, progress)
-    source.fetch(side_files(model, source.files), progress)
+    if not _is_lone_file(selection):
+        source.fetch(side_files(model, source.files), progress)
     if kind in ENCODER_KINDS:
         fetch_modules(source, model, catalog, progress)
     if kind:

@@ -1,6 +1,6 @@
 """Chooses the backend, the device and the model's files, and says why. It downloads no weights."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TypeVar
 
 import attrs
@@ -18,6 +18,7 @@ from infermux.loading.config import Config
 from infermux.loading.kinds import ENCODER_KINDS, Kind, require_kind
 from infermux.loading.registry import Registry, State, states_more
 from infermux.models.encoders.folder import main_models
+from infermux.models.gguf.opening import UnconvertedError
 from infermux.models.layout import DIFFUSION, PIPER, Found, choose_model
 from infermux.models.sources import Source, open_source
 
@@ -39,7 +40,7 @@ class Selection:
 def first_that_runs(config: Config, registry: Registry, use: Callable[[Selection], T]) -> T:
     """`use` the first of the config's targets that this machine can run, or else its plain settings."""
     if not (targets := config.targets):
-        return use(_select(config.settings, config.kind, registry, ()))
+        return _use_first_able(config.settings, config.kind, registry, (), use)
     for number, target in enumerate(targets, 1):
         registry.refuse_misspelling(
             normal_key(target.backend), f"{config.file or 'arguments'}, target {number}"
@@ -50,7 +51,7 @@ def first_that_runs(config: Config, registry: Registry, use: Callable[[Selection
     reasons_to_skip = (*_UNAVAILABLE, UnsupportedFeatureError) if config.kind else _UNAVAILABLE
     for number, target in enumerate(targets, 1):
         try:
-            return use(_select(target, config.kind, registry, tuple(skipped)))
+            return _use_first_able(target, config.kind, registry, tuple(skipped), use)
         except reasons_to_skip as error:
             skipped.append(f"target {number} ({target.backend} on {target.device}): {error}")
             kinds.add(type(error))
@@ -58,13 +59,42 @@ def first_that_runs(config: Config, registry: Registry, use: Callable[[Selection
     raise kind("\n  ".join(["No target can run on this machine.", *skipped]))
 
 
+def _use_first_able(
+    settings: EngineSettings,
+    kind: Kind | None,
+    registry: Registry,
+    skipped: tuple[str, ...],
+    use: Callable[[Selection], T],
+) -> T:
+    """Only a GGUF file itself tells who can run it, so `auto` moves on from a backend that refuses one."""
+    refusals: dict[str, UnconvertedError] = {}
+    while True:
+        try:
+            selection = _select(settings, kind, registry, skipped, refusals)
+        except _UNAVAILABLE as error:
+            raise next(iter(refusals.values()), error) from None
+        try:
+            return use(selection)
+        except UnconvertedError as error:
+            if settings.backend != "auto":
+                raise
+            refusals[normal_key(selection.backend.name)] = error
+
+
 def _select(
-    settings: EngineSettings, kind: Kind | None, registry: Registry, skipped: tuple[str, ...]
+    settings: EngineSettings,
+    kind: Kind | None,
+    registry: Registry,
+    skipped: tuple[str, ...],
+    unable: Collection[str],
 ) -> Selection:
     is_auto = settings.backend == "auto"
     source = None
     passed_over: list[Exception] = []
     for name in registry.by_priority if is_auto else [normal_key(settings.backend)]:
+        if name in unable:
+            passed_over.append(ModelError(f"{name} cannot convert this file."))
+            continue
         try:
             device = _device(name, settings, registry)
         except _UNAVAILABLE as error:

@@ -1,5 +1,6 @@
 """From a checkpoint to an `Architecture`, and through a plugin's writer into the store."""
 
+import functools
 import json
 import shutil
 from collections.abc import Callable, Iterator, Mapping
@@ -15,6 +16,8 @@ from infermux.contract.model.family import LanguageModel
 from infermux.contract.operations import Architecture
 from infermux.models.checkpoint import Checkpoint
 from infermux.models.describing import describe_model, graph_digest, require_operations
+from infermux.models.gguf.naming import GGUF
+from infermux.models.gguf.opening import require_translated, unconverted
 from infermux.models.graph.lowering import lower
 from infermux.models.graph.replay import GraphArchitecture
 from infermux.models.graph.weights import Weights
@@ -57,13 +60,32 @@ def read_architecture(request: LoadRequest, stage: str = "load") -> Architecture
     """The request's checkpoint. Reading its tensors reports progress as `stage`."""
     model, graph = request.model, read_graph(request)
     require_operations(model.name, graph, request.backend, request.catalog)
-    stored = Checkpoint(model.path, lambda done, total: request.progress(stage, done, total))
-    weights = Weights(graph, plain_tensors(stored, model.read_json("config.json")))
+    on_read = functools.partial(request.progress, stage)
+    if model.format == GGUF:
+        from infermux.models.gguf.checkpoint import read_weights  # The gguf package is slow to import.
+
+        weights = read_weights(model.path, graph, on_read, with_blocks=_keeps_blocks(request))
+    else:
+        stored = Checkpoint(model.path, on_read)
+        weights = Weights(graph, plain_tensors(stored, model.read_json("config.json")))
     return GraphArchitecture(graph.logits, weights, graph.max_positions)
 
 
 def _described(request: LoadRequest) -> LanguageModel:
-    return describe_model(request.model.name, request.model.read_json("config.json"), request.catalog)
+    model, catalog = request.model, request.catalog
+    if model.format != GGUF:
+        return describe_model(model.name, model.read_json("config.json"), catalog)
+    require_translated(model)
+    try:
+        described = describe_model(model.name, model.read_json("config.json"), catalog, remedy="")
+        require_operations(model.name, lower(described), request.backend, catalog)
+    except (ModelError, UnsupportedFeatureError) as error:
+        raise unconverted(str(error)) from error
+    return described
+
+
+def _keeps_blocks(request: LoadRequest) -> bool:
+    return request.model.format == GGUF and request.settings.weights == "auto"
 
 
 def convert_checkpoint(
@@ -91,6 +113,8 @@ def convert_checkpoint(
         "backend": request.backend,
         "device": request.device.kind,
     }
+    if _keeps_blocks(request):
+        common["blocks"] = "kept"
     if ranks := request.settings.supported_lora_ranks:
         common["lora_rank"] = str(max(ranks))
     return request.store.get_or_build(common | dict(key), build)
@@ -105,7 +129,7 @@ def require_known_version(model: ModelFiles) -> None:
 
 
 def require_checkpoint_for_lora(request: LoadRequest) -> None:
-    if request.settings.supported_lora_ranks and request.model.format != "safetensors":
+    if request.settings.supported_lora_ranks and request.model.format not in ("safetensors", GGUF):
         raise UnsupportedFeatureError(
             f"supported_lora_ranks is set, but {request.model.name} is a ready-made {request.model.format} "
             "model, which takes no adapters. Load its safetensors checkpoint instead."

@@ -7,11 +7,12 @@ import attrs
 
 from infermux.contract.errors import ModelError
 from infermux.contract.files import SIDE_FILES
+from infermux.models.gguf.naming import GGUF, has_tag, is_companion, parts_of
 
 CHECKPOINT = "safetensors"
 _INDEX = "model.safetensors.index.json"
 PIPER, DIFFUSION = "piper", "diffusion"
-KNOWN_FORMATS = (CHECKPOINT, "onnx", "openvino", "mlc", PIPER, DIFFUSION)
+KNOWN_FORMATS = (CHECKPOINT, "onnx", "openvino", "mlc", GGUF, PIPER, DIFFUSION)
 
 #: A diffusion model's main file, and its subfolders.
 PIPELINE_INDEX = "model_index.json"
@@ -36,6 +37,7 @@ def find_models(
     models = []
     for path in map(PurePosixPath, files):
         is_named = path.is_relative_to(wanted) or path.name == f"{variant}.onnx"
+        is_named = is_named or (variant is not None and path.suffix == ".gguf" and has_tag(path, variant))
         if is_named and (name := _format_of(path, files, more_formats)):
             models.append(Found(path, name))
     return sorted([model for model in models if model.main.parent == wanted] or models)
@@ -53,7 +55,8 @@ def choose_model(models: Sequence[Found], formats: Sequence[str], name: str) -> 
         choices = ", ".join(
             str(m.main if folders.count(m.main.parent) > 1 else m.main.parent) for m in rivals
         )
-        raise ModelError(f"{name} holds several models. Set variant to one of: {choices}")
+        by_tag = f". Or name a quantisation, as in {name}:Q4_K_M" * (rivals[0].format == GGUF)
+        raise ModelError(f"{name} holds several models. Set variant to one of: {choices}{by_tag}")
     return rivals[0]
 
 
@@ -75,6 +78,8 @@ def weight_files(model: Found, files: Collection[str]) -> list[str]:
     parts: list[PurePosixPath] = []
     if main.name == _INDEX:
         parts = [path for path in siblings if path.match("model*.safetensors")]
+    elif model.format == GGUF:
+        parts = [path for path in parts_of(main)[1:] if path in siblings]
     elif model.format == "openvino":
         parts = [main.with_suffix(".bin")]
     elif model.format in ("onnx", PIPER):
@@ -88,7 +93,7 @@ def is_complete(model: Found, files: Collection[str]) -> bool:
     """Whether `files`, which were downloaded in order, hold all of `model`."""
     if model.format == DIFFUSION:
         return any(str(model.main.parent / name / "model.onnx") in files for name in DENOISERS)
-    if model.format == PIPER or model.format not in KNOWN_FORMATS:
+    if model.format in (GGUF, PIPER) or model.format not in KNOWN_FORMATS:
         return True
     return any(name.endswith("tokenizer.json") for name in side_files(model, files))
 
@@ -112,6 +117,8 @@ def _format_of(path: PurePosixPath, files: Collection[str], more_formats: Collec
         return "mlc"
     if path.suffix == ".onnx":
         return PIPER if f"{path}.json" in files else "onnx"
+    if path.suffix == ".gguf":
+        return GGUF if path == parts_of(path)[0] and not is_companion(path) else None
     if path.name == PIPELINE_INDEX:
         return DIFFUSION
     if path.suffix == ".xml" and str(path.with_suffix(".bin")) in files and "tokenizer" not in path.name:

@@ -13,6 +13,7 @@ _COMMON_KEYS = ("rope_theta", "partial_rotary_factor", "original_max_position_em
 # What each rope type reads besides those.
 _OWN_KEYS = {
     "default": (),
+    "factors": ("factors",),  # As GGUF files have it: each wave's divisor, or null if it stands still.
     "linear": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
     "longrope": ("factor", "attention_factor", "short_factor", "long_factor"),
@@ -54,6 +55,8 @@ def read_rope(
     scale, long_frequencies = 1.0, None
     if kind == "linear":
         frequencies /= rope["factor"]
+    elif kind == "factors":
+        frequencies = _stretched(frequencies, {kind: [x or math.inf for x in rope[kind]]}, kind)
     elif kind == "proportional":  # The whole head is paired up, and the slow waves stand still.
         frequencies[int(share * size // 2) :] = 0
         frequencies /= rope.get("factor", 1)

@@ -5,7 +5,9 @@ import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+
+import attrs
 
 from infermux.contract.errors import ModelError, reraised_as
 from infermux.contract.files import ModelFiles
@@ -13,9 +15,11 @@ from infermux.contract.protocols import Progress
 from infermux.contract.remedies import unread_weights
 from infermux.contract.settings import EngineSettings
 from infermux.models import hub
+from infermux.models.gguf.naming import GGUF, is_gguf, parts_of
 from infermux.models.layout import Found, find_models, is_complete, side_files, weight_files
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_TAGGED = re.compile(r"([^:]+/[^:]+):([\w.-]+)", re.ASCII)  # owner/repo:Q4_K_M
 _DEEPEST_SUBFOLDER = 4
 _MOST_FILES = 20_000
 
@@ -41,7 +45,7 @@ class Source(ABC):
             raise ModelError(f"{self.name} has no model at variant '{self._variant}'. It holds: {choices}")
         raise unread_weights(self.name, self.files) or ModelError(
             f"{self.name} holds no model that an installed backend knows: no model.safetensors, "
-            "ONNX graph, OpenVINO .xml with its .bin, mlc-chat-config.json or model_index.json."
+            "ONNX graph, OpenVINO .xml with its .bin, mlc-chat-config.json, model_index.json or GGUF file."
         )
 
     def describe(self, model: Found) -> ModelFiles:
@@ -76,10 +80,19 @@ class LocalSource(Source):
             if variant:
                 raise ModelError(f"variant '{variant}' is for folders, and {path} is a file.")
             self.root, variant = self.root.parent, path.name
+        self._is_gguf = is_gguf(path) or (path.suffix == ".gguf" and path.is_file())
         if not (self.root / "tokenizer.json").exists() and (self.root.parent / "tokenizer.json").exists():
             self.root, variant = self.root.parent, Path(self.root.name, variant or "").as_posix()
         super().__init__(settings.model, variant, formats)
         self.files = list_folder(self.root, variant)
+
+    def models(self) -> list[Found]:
+        if not self._is_gguf:
+            return super().models()
+        first = parts_of(PurePosixPath(self._variant or ""))[0]  # Any part stands for the whole.
+        if str(first) not in self.files:
+            raise ModelError(f"{self.root / first} is missing. It is the first part of {self.name}.")
+        return [Found(first, GGUF)]
 
     def fetch(self, names: Sequence[str], progress: Progress) -> None:
         pass
@@ -122,8 +135,8 @@ class HubSource(Source):
     def _snapshot_is_enough(self) -> bool:
         """Whether the network can stay untouched."""
         models = find_models(self.files, self._variant, self._formats)
-        # Unless named, a cached subfolder may be one of several that the repository holds.
-        named = [model for model in models if self._variant or len(model.main.parts) == 1]
+        # Unless named, a cached subfolder or GGUF file may be one of several that the repository holds.
+        named = [x for x in models if self._variant or (len(x.main.parts) == 1 and x.format != GGUF)]
         return any(is_complete(model, self.files) for model in named)
 
 
@@ -131,15 +144,23 @@ def open_source(settings: EngineSettings, formats: Collection[str]) -> Source:
     """`formats` are the file extensions of single-file formats that installed backends load."""
     name = settings.model
     if name[:5].upper() == "HF://":
-        return HubSource(name[5:], settings, formats)
+        return _open_repository(name[5:], settings, formats)
     path = os.path.expanduser(name)  # noqa: PTH111 - These never raise, unlike Path's.
     if os.path.exists(path):  # noqa: PTH110
         return LocalSource(Path(path), settings, formats)
-    if not _HUB_ID.fullmatch(name):
+    if not _HUB_ID.fullmatch(tagged[1] if (tagged := _TAGGED.fullmatch(name)) else name):
         raise ModelError(
             f"The model '{name}' is neither a file, a folder, nor a hub id such as 'owner/name'."
         )
-    return HubSource(name, settings, formats)
+    return _open_repository(name, settings, formats)
+
+
+def _open_repository(name: str, settings: EngineSettings, formats: Collection[str]) -> Source:
+    if not (tagged := _TAGGED.fullmatch(name)):
+        return HubSource(name, settings, formats)
+    if settings.variant:
+        raise ModelError(f"{name} names a file already, so variant '{settings.variant}' cannot be set too.")
+    return HubSource(tagged[1], attrs.evolve(settings, variant=tagged[2]), formats)
 
 
 def _subpath(variant: str | None) -> str | None:

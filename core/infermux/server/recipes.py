@@ -15,6 +15,7 @@ from infermux.loading.kinds import Kind, kind_of_model
 from infermux.loading.load import load_engine, with_request
 from infermux.loading.pipelines import load_pipeline
 from infermux.loading.registry import Registry
+from infermux.models.gguf.naming import GGUF
 from infermux.models.layout import CHECKPOINT, Found, weight_files
 from infermux.models.vision import convert_vision
 
@@ -57,7 +58,7 @@ class Recipe:
         config = self.recognise()
 
         def weight_bytes(backend: Backend, request: LoadRequest) -> int:
-            if config.kind is None and request.model.format == CHECKPOINT:
+            if config.kind is None and request.model.format in (CHECKPOINT, GGUF):
                 try:
                     folders = [backend.convert(request), convert_vision(request)]
                 except UnsupportedFeatureError:  # It runs the checkpoint itself.

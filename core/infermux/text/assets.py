@@ -1,6 +1,7 @@
 """What a model's side files say about its text: tokenizer, chat template, window and sampling defaults."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import attrs
@@ -33,11 +34,11 @@ class TextAssets:
     window: int | None = None
 
 
-def read_text_assets(model: ModelFiles) -> TextAssets:
-    """The assets in the side files that transformers and the runtimes' exporters write."""
-    path = model.find("tokenizer.json")
-    if path is None:
-        raise ModelError(f"{model.name} has no tokenizer.json. Put the original model's beside {model.path}.")
+def read_text_assets(model: ModelFiles, tokenizer: Tokenizer | None = None) -> TextAssets:
+    """The assets in the side files that transformers and the runtimes' exporters write.
+
+    A runtime's own `tokenizer` takes the place of `tokenizer.json`.
+    """
     with reraised_as(ModelError, f"The config files of {model.name} are malformed"):
         genai = model.read_json("genai_config.json")
         generation = model.read_json("generation_config.json") or _search_options(genai)
@@ -49,21 +50,28 @@ def read_text_assets(model: ModelFiles) -> TextAssets:
         )
         end_ids = generation.get("eos_token_id", config.get("eos_token_id"))
         ends = [*(end_ids if isinstance(end_ids, list) else [end_ids]), tokens.get("eos_token")]
-        tokenizer = JsonTokenizer(
-            path,
+        tokenizer = tokenizer or JsonTokenizer(
+            _tokenizer_file(model),
             bos=tokens.get("bos_token", config.get("bos_token_id")),
             eos=[end for end in ends if end is not None],
         )
         templates = _chat_templates(model, tokenizer_config)
         return TextAssets(
             tokenizer=tokenizer,
-            adds_bos=tokenizer.adds_bos or bool(tokenizer_config.get("add_bos_token")),
+            adds_bos=(isinstance(tokenizer, JsonTokenizer) and tokenizer.adds_bos)
+            or bool(tokenizer_config.get("add_bos_token")),
             chat_template=templates.get("default"),
             tool_template=templates.get("tool_use"),
             template_variables=tokens,
             sampling_defaults=_sampling_defaults(generation, model.name),
             window=next((int(config[key]) for key in _WINDOW_KEYS if config.get(key)), None),
         )
+
+
+def _tokenizer_file(model: ModelFiles) -> Path:
+    if path := model.find("tokenizer.json"):
+        return path
+    raise ModelError(f"{model.name} has no tokenizer.json. Put the original model's beside {model.path}.")
 
 
 def _special_tokens(config: Mapping[str, Any]) -> dict[str, str]:

@@ -115,9 +115,10 @@ class Weights:
         return values
 
     def _stacked_blocks(self, parts: Sequence[tuple[Tensor, float]]) -> StoredBlocks | None:
-        """As `_stacked`, if the parts have one format."""
-        form, *others = {self.block_format(tensor) for tensor, _ in parts}
-        if (source := self._blocks) is None or form is None or others:
+        """As `_stacked`, if the parts' formats differ in nothing but their bits."""
+        forms = [form for tensor, _ in parts if (form := self.block_format(tensor))]
+        layouts = {(form.group_size, form.has_offsets) for form in forms}
+        if (source := self._blocks) is None or len(forms) < len(parts) or len(layouts) > 1:
             return None
 
         def load() -> Blocks:
@@ -133,7 +134,7 @@ class Weights:
                 offsets=np.concatenate(offsets) if offsets else None,
             )
 
-        return StoredBlocks(format=form, load=load)
+        return StoredBlocks(format=max(forms, key=lambda form: form.bits), load=load)
 
     def _find(self, name: str) -> str:
         without_head = name.removeprefix("model.")
