@@ -61,6 +61,11 @@ class MLCBackend(Backend):
 
         return convert(request)
 
+    def compile_library(self, request: LoadRequest, machine: str) -> Path:
+        from infermux_mlc.devices.shipping import library_to_ship
+
+        return library_to_ship(request, machine)
+
     def create_engine(self, request: LoadRequest) -> Engine:
         from infermux_mlc.engine import MLCEngine
 

@@ -1,11 +1,16 @@
 import errno
 import json
 import mmap
+import os
+import shutil
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+import infermux
 from infermux import ModelError
 from infermux.models.store import ModelStore
 from infermux.models.store_entry import MANIFEST, SMALL_FILE_BYTES
@@ -100,3 +105,27 @@ def test_a_builder_may_leave_read_only_files(tmp_path):
     folder = store.get_or_build(KEY, lambda new: (write(new), (new / "weights").chmod(0o444)))
     assert (folder / "weights").stat().st_mode & 0o200  # Root could open it anyway.
     assert store.clear() > 0 and not folder.exists()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux enforces this limit.")
+def test_a_sound_checkpoint_is_not_blamed_for_a_lack_of_memory(tmp_path):
+    size = 1 << 30
+    header = json.dumps({"a": {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}}).encode()
+    (path := tmp_path / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
+    os.truncate(path, 8 + len(header) + size)
+    code = """
+import pathlib, psutil, resource, sys
+from infermux.models.checkpoint import Checkpoint
+assert "a" in Checkpoint(pathlib.Path(sys.argv[1]))
+resource.setrlimit(resource.RLIMIT_AS, [psutil.Process().memory_info().vms + (100 << 20)] * 2)
+Checkpoint(pathlib.Path(sys.argv[1]))
+"""
+    done = subprocess.run([sys.executable, "-c", code, path], capture_output=True, text=True, check=False)
+    assert "ModelError: There is not enough memory" in done.stderr.splitlines()[-1]
+
+
+def test_a_model_with_only_a_sentencepiece_tokenizer_gets_a_way_forward(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint, tmp_path / "model")
+    (folder / "tokenizer.json").rename(folder / "tokenizer.model")
+    with pytest.raises(ModelError, match=r"only tokenizer\.model.*save_pretrained"):
+        infermux.load(folder, backend="reference")

@@ -180,3 +180,7 @@ class Backend(ABC):
     def convert(self, request: LoadRequest) -> Path:
         """The store's folder with a checkpoint in the backend's own format."""
         raise UnsupportedFeatureError(f"The {self.name} backend has no format of its own to convert to.")
+
+    def compile_library(self, request: LoadRequest, machine: str) -> Path:
+        """The store's file with the native code that runs `convert`'s folder on machines of that kind."""
+        raise UnsupportedFeatureError(f"The {self.name} backend needs no compiled library. Only mlc does.")

@@ -4,7 +4,9 @@ Entries of the cache may serve several models, as a compiled library does. So ea
 the entries that it used, and a model is ready for a backend while all of those are there.
 """
 
+import functools
 import hashlib
+import importlib.metadata
 import json
 import os
 from collections.abc import Callable, Iterator
@@ -35,6 +37,9 @@ class _Record:
     kind: str
     backend: str
     main_file: str
+    fingerprint: str
+    #: Another release converts and compiles anew.
+    release: str
     entries: tuple[str, ...]
 
 
@@ -65,6 +70,8 @@ def recorded(create: Callable[[Backend, LoadRequest], T], kind: str) -> Callable
                 kind=kind,
                 backend=backend.name,
                 main_file=str(model.path),
+                fingerprint=model.fingerprint,
+                release=_release(),
                 entries=tuple(sorted(store.used)),
             )
             with suppress(OSError):  # The cache may be read-only.
@@ -88,10 +95,17 @@ def local_models(store: ModelStore) -> list[LocalModel]:
             model = models.setdefault(record.model, LocalModel(name=record.model))
             model.kind = record.kind
             model.entries += [entry for entry in present if entry not in model.entries]
-            if len(present) == len(record.entries) and os.path.exists(record.main_file):  # noqa: PTH110
+            is_current = len(present) == len(record.entries) and record.release == _release()
+            if is_current and os.path.exists(record.main_file):  # noqa: PTH110
                 model.ready_for.add(record.backend)
+    # What is compiled from a model may name it as it was typed, or not at all.
+    converted = (
+        entry.key for entry in entries.values() if source_of(entry) and "compiled for" not in entry.key
+    )
+    sources = {key["fingerprint"]: key["model"] for key in converted if "fingerprint" in key}
+    sources |= {record.fingerprint: record.model for _, record in _records(store)}
     for entry in entries.values():
-        if source := source_of(entry):
+        if source := sources.get(entry.key.get("fingerprint", ""), source_of(entry)):
             model = models.setdefault(source, LocalModel(name=source))
             if entry not in model.entries:
                 model.entries.append(entry)
@@ -103,7 +117,10 @@ def local_models(store: ModelStore) -> list[LocalModel]:
 def remove_converted(store: ModelStore, model: LocalModel) -> int:
     """Remove what was built from the model, but for what another uses too. Gives the bytes freed."""
     others = [entry for other in local_models(store) if other.name != model.name for entry in other.entries]
-    freed = store.remove(entry.path for entry in model.entries if entry not in others)
+    # Release 0.1.0 kept no record of which model a library was compiled for.
+    backends = {entry.key.get("backend") for entry in model.entries}
+    libraries = [e for e in store.entries() if source_of(e) is None and e.key.get("backend") in backends]
+    freed = store.remove({entry.path for entry in (*model.entries, *libraries) if entry not in others})
     for path, record in _records(store):
         if record.model == model.name:
             with suppress(OSError):
@@ -114,6 +131,11 @@ def remove_converted(store: ModelStore, model: LocalModel) -> int:
 def source_of(entry: Entry) -> str | None:
     """The model that it was built from, unless it is code that serves any model of that shape."""
     return None if "compiler" in entry.key else entry.key.get("model")
+
+
+@functools.cache
+def _release() -> str:
+    return importlib.metadata.version("infermux")
 
 
 def _kind_in(snapshot: Path) -> str | None:

@@ -1,7 +1,7 @@
 """From settings to an engine."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, TypeVar
@@ -69,11 +69,28 @@ def convert(
     """The cache's folders with the checkpoint in the backend's own format, and with any vision encoder."""
 
     def run(backend: Backend, request: LoadRequest) -> tuple[Path, Path | None]:
-        if request.model.format not in (CHECKPOINT, GGUF):
-            raise ModelError(f"{request.model.name} is already in the {request.model.format} format.")
+        _require_checkpoint(request)
         return backend.convert(request), convert_vision(request)
 
     return with_request(config, registry, on_progress, run)
+
+
+def compile_libraries(
+    config: Config, registry: Registry, machines: Sequence[str], on_progress: Progress | None = None
+) -> dict[str, Path]:
+    """The cache's file with the converted checkpoint's native code, for each kind of machine."""
+
+    def run(backend: Backend, request: LoadRequest) -> dict[str, Path]:
+        _require_checkpoint(request)
+        compile = (type(backend) if states_more(backend) else Backend).compile_library
+        return {machine: compile(backend, request, machine) for machine in machines}
+
+    return with_request(config, registry, on_progress, run)
+
+
+def _require_checkpoint(request: LoadRequest) -> None:
+    if request.model.format not in (CHECKPOINT, GGUF):
+        raise ModelError(f"{request.model.name} is already in the {request.model.format} format.")
 
 
 def backend_options(config: Config, registry: Registry) -> dict[str, Any]:

@@ -103,12 +103,15 @@ def _read_header(path: Path) -> tuple[int, dict[str, Any]]:
 
     try:
         # The library checks the header, but gives neither offsets nor 8-bit floats.
-        with safetensors.safe_open(path, framework="numpy") as checked, path.open("rb") as file:
+        # It also calls a file missing whenever it cannot be opened, so that comes second.
+        with path.open("rb") as file, safetensors.safe_open(path, framework="numpy") as checked:
             entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
             return file.tell(), {name: entries[name] for name in checked.keys()}  # noqa: SIM118 - Not a dict.
     except (safetensors.SafetensorError, FileNotFoundError) as error:
         raise ModelError(
             f"{path.resolve()} is missing, truncated or not safetensors; delete it and fetch it again."
         ) from error
-    except (OSError, MemoryError) as error:
+    except MemoryError as error:
+        raise ModelError(f"There is not enough memory to read {path}. Close other programs.") from error
+    except OSError as error:
         raise ModelError(f"Cannot read {path}: {describe(error)}") from error

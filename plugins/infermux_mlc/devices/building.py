@@ -41,20 +41,20 @@ _MLC_LLM_STAGES = (
 )
 
 
-def activation_types(request: LoadRequest, folder: Folder) -> tuple[str, ...]:
+def activation_types(request: LoadRequest, folder: Folder, target: Target | None = None) -> tuple[str, ...]:
     """What the matrix products can take, best first."""
     is_ours_on_cpu = folder.program is not None and request.device.kind == "cpu"
     if (
         is_ours_on_cpu
         and folder.weights.startswith("int")
-        and "avx2" in target_of(request.device).cpu_features
+        and "avx2" in (target or target_of(request.device)).cpu_features
     ):
         return ("int16", "float32")
     return (folder.dtype,)
 
 
-def library_for(request: LoadRequest, folder: Folder) -> Path:
-    target = target_of(request.device)
+def library_for(request: LoadRequest, folder: Folder, target: Target | None = None) -> Path:
+    target = target or target_of(request.device)
     if folder.program:
         return _with_our_compiler(request, folder, folder.program, target)
     return _with_mlc_llm(request, folder, target)
@@ -62,7 +62,7 @@ def library_for(request: LoadRequest, folder: Folder) -> Path:
 
 def _with_our_compiler(request: LoadRequest, folder: Folder, program: Program, target: Target) -> Path:
     wanted = request.settings.activation_data_type
-    activations = activation_types(request, folder)[0] if wanted == "default" else wanted
+    activations = activation_types(request, folder, target)[0] if wanted == "default" else wanted
     if request.device.kind != "cpu":
         _require_gpu_kernels(request, folder, program.heads, target)
 
@@ -185,5 +185,5 @@ def _require_linker() -> None:
         raise BackendUnavailableError(
             f"mlc needs a C linker to compile this model, and found none (it tried {', '.join(linkers)}). "
             "Install one: `apt install g++` on Debian, `xcode-select --install` on macOS, or clang on "
-            "Windows. Or give a library from a like machine as model_lib under [backends.mlc]."
+            "Windows. Or give a library from `infermux convert --library-for` as model_lib."
         )
