@@ -60,7 +60,9 @@ def test_tokens_and_word_times(backend, cases):
             assert (ours.token_ids, ours.text, ours.language) == (tokens, text, options.get("language", "en"))
             assert [word.text for word in ours.words] == [word["text"].strip() for word in words]
             times = [(word.start, word.end) for word in ours.words]
-            np.testing.assert_allclose(times, [word["timestamp"] for word in words], rtol=0, atol=0.04)
+            # transformers lets the last word run past its segment.
+            expected = np.minimum([word["timestamp"] for word in words], ours.segments[-1].end)
+            np.testing.assert_allclose(times, expected, rtol=0, atol=0.04)
 
 
 @pytest.mark.parametrize(("mels", "length"), [(80, 12_345), (128, 480_000)])
