@@ -3,8 +3,13 @@ import os
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
+from typer.testing import CliRunner
+
+from infermux.cli import app, run
+from infermux.cli.terminal import open_engine
 
 
 @pytest.fixture
@@ -134,6 +139,36 @@ def test_backends_shows_a_broken_plugin_and_the_choice(cli, checkpoint, tmp_path
     assert "no driver" in result["selected"]["skipped"][0]
     assert "faulty: broken" in cli("backends", env=env).stdout
     assert cli("run", "--raw", "[other end]", env=env).stdout == "bye\n"
+
+
+def test_backends_shows_added_families_and_unknown_hooks(cli, checkpoint, tmp_path):
+    (tmp_path / "more.py").write_text(
+        "from infermux.plugin import Family, hookimpl\n"
+        "@hookimpl\ndef infermux_families(): return [Family(model_types=('novel',), build=print)]\n"
+        "@hookimpl\ndef infermux_famlies(): pass\n"
+    )
+    (tmp_path / "more-1.dist-info").mkdir()
+    (tmp_path / "more-1.dist-info/METADATA").write_text("Name: more\nVersion: 1\n")
+    (tmp_path / "more-1.dist-info/entry_points.txt").write_text("[infermux]\nmore = more\n")
+    env = {"INFERMUX_MODEL": checkpoint}  # The working folder is on the path.
+    result, text = json.loads(cli("backends", "--json", env=env).stdout), cli("backends", env=env).stdout
+    (notice,) = result["notices"]
+    assert result["added_families"]["novel"] == "more" and "infermux_famlies" in notice
+    assert notice in text and "'more' adds the model type novel" in text
+
+
+def test_the_load_time_counts_the_whole_wait(tiny, monkeypatch):
+    now = 0
+
+    def slowly(config):
+        nonlocal now
+        now += 60
+        return open_engine(config)
+
+    monkeypatch.setattr(run, "open_engine", slowly)
+    monkeypatch.setattr(run, "time", SimpleNamespace(perf_counter=lambda: now))
+    done = CliRunner().invoke(app, ["run", *map(str, tiny), "--stats", "--max-new-tokens", "1"], input="b")
+    assert "loaded in 60000 ms" in done.stderr
 
 
 @pytest.mark.parametrize("backend", ["onnxruntime", "openvino"])

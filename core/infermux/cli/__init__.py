@@ -10,6 +10,7 @@ import typer
 
 from infermux.cli import (
     backends,
+    batch,
     bench,
     cache,
     chat,
@@ -32,6 +33,7 @@ app = typer.Typer(
 for command in (
     run.run,
     chat.chat,
+    batch.batch,
     transcribe.transcribe,
     speak.speak,
     paint.paint,

@@ -25,7 +25,10 @@ def backends(*, config: Config, as_json: JsonFlag = False) -> None:
     if as_json:
         listed = [attrs.asdict(status) for status in statuses]
         file = config.file and str(config.file)
-        print(json.dumps({"backends": listed, "config": file, "selected": pick}, ensure_ascii=False))
+        plugins = {"added_families": registry.added_families, "notices": registry.notices}
+        print(
+            json.dumps({"backends": listed, **plugins, "config": file, "selected": pick}, ensure_ascii=False)
+        )
         return
     for status in statuses:
         print(status)
@@ -33,6 +36,10 @@ def backends(*, config: Config, as_json: JsonFlag = False) -> None:
             print(f"  {device.name:8} {device.description}{' (emulated)' if device.emulated else ''}")
         for line in status.notes:
             print(f"  {line}")
+    for model_type, plugin in registry.added_families.items():
+        print(f"The plugin '{plugin}' adds the model type {model_type}.")
+    for notice in registry.notices:
+        print(f"warning: {notice}")
     print(f"\nConfig file: {config.file or 'none'}")
     if "error" in pick:
         print(f"Picks nothing: {pick['error']}")

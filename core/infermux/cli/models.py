@@ -6,17 +6,15 @@ import pkgutil
 from pathlib import Path
 from typing import Annotated, Any
 
-import attrs
 import typer
 
 from infermux.cli.flags import CacheDirFlag, ConfigFlag, JsonFlag, ModelArgument, with_model_argument
-from infermux.cli.terminal import note, open_engine, progress_display, show, show_table, size
+from infermux.cli.terminal import note, open_engine, open_pipeline, progress_display, show, show_table, size
 from infermux.contract.errors import ModelError
 from infermux.contract.fields import suggest
 from infermux.loading.config import Config, read_config
 from infermux.loading.inventory import LocalModel, local_models, remove_converted
 from infermux.loading.kinds import kind_of_model
-from infermux.loading.pipelines import load_pipeline
 from infermux.loading.registry import Registry
 from infermux.models import hub
 from infermux.models.store import ModelStore
@@ -33,19 +31,7 @@ def pull(name: ModelArgument = None, *, config: Config) -> None:
         with open_engine(config) as engine:
             show(f"{engine.info.model} is ready for {engine.info.backend} on {engine.info.device}.")
         return
-    own = config.for_pipeline(kind.name)
-    # What names the model counts for this kind too, though a pipeline does not inherit it.
-    arguments = config.layers[-1]
-    named = {key: value for key in ("model", "revision", "variant") if (value := getattr(settings, key))}
-    layer = attrs.evolve(arguments, engine={**arguments.engine, **named}, targets=())
-    with progress_display() as progress:
-        pipeline = load_pipeline(
-            attrs.evolve(own, layers=(*own.layers, layer)),
-            registry,
-            pkgutil.resolve_name(kind.pipeline),
-            progress,
-        )
-    with pipeline:
+    with open_pipeline(config.as_kind(kind), pkgutil.resolve_name(kind.pipeline)) as pipeline:
         show(f"{settings.model} is ready for {pipeline.backend} on {pipeline.device}.")
 
 

@@ -1,4 +1,3 @@
-import importlib.util
 import os
 import signal
 import sys
@@ -9,14 +8,11 @@ from typing import Any
 import attrs
 
 from infermux.cli.flags import Command, Fields, Flags, with_flags
-from infermux.cli.terminal import note, progress_display
-from infermux.contract.errors import UnsupportedFeatureError
+from infermux.cli.terminal import note, progress_display, require_server
 from infermux.contract.fields import parse, setting
 from infermux.contract.settings import EngineSettings, SessionOptions
 from infermux.loading.config import Config, read_config
 from infermux.server.settings import API_KEY_VARIABLE, ServerSettings, is_loopback
-
-_LIBRARIES = ("fastapi", "prometheus_client", "python_multipart", "uvicorn")
 
 
 @attrs.frozen(kw_only=True)
@@ -53,11 +49,7 @@ def _with_server_settings(command: Command) -> Command:
 def serve(*, config: Config, request: dict[str, Any]) -> None:
     """Serve models over OpenAI's and Anthropic's HTTP protocols."""
     settings = parse(ServerSettings, request, "flags")
-    if missing := [name for name in _LIBRARIES if importlib.util.find_spec(name) is None]:
-        raise UnsupportedFeatureError(
-            f"The server needs {missing[0]}. Install the serve extra, or run: "
-            "pip install fastapi prometheus-client python-multipart uvicorn"
-        )
+    require_server("The server")
     from infermux.server import app, log, process, served
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # So that the models are closed, too.

@@ -1,5 +1,6 @@
 """What several commands read from and show on the terminal."""
 
+import importlib.util
 import math
 import re
 import sys
@@ -13,7 +14,7 @@ import rich.filesize
 import rich.progress
 
 from infermux.contract.backend import LoadRequest
-from infermux.contract.errors import InputError
+from infermux.contract.errors import InputError, UnsupportedFeatureError
 from infermux.contract.protocols import Engine, Progress
 from infermux.contract.results import Response
 from infermux.loading.config import Config
@@ -22,6 +23,7 @@ from infermux.loading.pipelines import load_pipeline
 from infermux.loading.registry import Registry
 
 T = TypeVar("T")
+_SERVER_LIBRARIES = ("fastapi", "prometheus_client", "python_multipart", "uvicorn")
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -70,6 +72,14 @@ def open_engine(config: Config) -> Engine:
 def open_pipeline(config: Config, create: Callable[[LoadRequest], T]) -> T:
     with progress_display() as progress:
         return load_pipeline(config, Registry.installed(), create, progress)
+
+
+def require_server(user: str) -> None:
+    if missing := [name for name in _SERVER_LIBRARIES if importlib.util.find_spec(name) is None]:
+        raise UnsupportedFeatureError(
+            f"{user} needs {missing[0]}. Install the serve extra, or run: "
+            "pip install fastapi prometheus-client python-multipart uvicorn"
+        )
 
 
 def show(text: str, end: str = "\n", file: TextIO | None = None) -> None:
