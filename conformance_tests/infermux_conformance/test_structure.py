@@ -149,9 +149,65 @@ def test_tool_choice(subject, lone, format):
 
 
 @clause("C7")
-def test_unknown_call_format(subject):
-    """Tools on a model whose call format is unknown are refused."""
-    with pytest.raises(infermux.UnsupportedFeatureError):
-        subject.engine.create_session(tools=[WEATHER])
-    with pytest.raises(infermux.UnsupportedFeatureError):
-        subject.chat("Hello").predict(tools=[WEATHER])
+def test_tools_on_a_template_without_them(subject, lone):
+    """Tools that the chat template does not know are described in the prompt, and a grammar holds their
+    calls. A backend without grammars refuses them."""
+    if DECODER not in subject.declared:
+        with pytest.raises(infermux.UnsupportedFeatureError):
+            subject.engine.create_session(tools=[WEATHER])
+        with pytest.raises(infermux.UnsupportedFeatureError):
+            subject.chat("Hello").predict(tools=[WEATHER])
+        return
+    tool = {
+        "name": "weather",
+        "parameters": {"properties": {"city": {"enum": ["Oslo"]}}, "required": ["city"]},
+    }
+    session = subject.chat("Hello", engine=lone, tools=[tool])
+    assert '"enum": ["Oslo"]' in lone.tokenizer.decode(session.token_ids)
+    with dictating(lone, FORMATS["hermes"][1].replace("Oslo", "Rome")):
+        (call,) = _streamed(session).tool_calls
+    assert (call.name, call.arguments) == ("weather", {"city": "Oslo"})
+
+
+@clause("C8", DECODER)
+@pytest.mark.parametrize("request_", [{}, {"regex": "[b-d]"}])
+def test_thinking_budget(subject, request_):
+    """After `max_thinking_tokens` the thoughts are closed and the answer begins. With `thinking=False` there
+    are none."""
+    session = subject.chat("Hello", chat_template=_THINKS, temperature=0)
+    response = _streamed(session.clone(), max_thinking_tokens=5, max_new_tokens=30, **request_)
+    assert 0 < response.num_reasoning_tokens <= 5
+    assert response.text
+    response = _streamed(session, thinking=False, max_new_tokens=4, **request_)
+    assert (bool(response.text), response.reasoning) == (True, "")
+
+
+@clause("C9")
+def test_continue_final_message(subject):
+    """`continue_final_message` goes on with the assistant's last message, and gives only what is new."""
+    session = subject.chat("Hello")
+    with pytest.raises(infermux.InputError):
+        session.predict(continue_final_message=True)
+    session.add_message("assistant", "the ferry")
+    response = session.predict(continue_final_message=True, max_new_tokens=3)
+    assert [message.content for message in session.messages] == ["Hello", "the ferry" + response.text]
+
+
+@clause("C10", DECODER)
+def test_logits_processors(subject):
+    """Each of `logits_processors` gets the ids so far and the logits, in turn. An error in one ends only its
+    own call."""
+    session, seen = subject.session(temperature=0), []
+    prompt, (token,) = session.token_ids, subject.engine.tokenizer.encode("b")
+
+    def favour(ids, logits):
+        seen.append(ids)
+        logits[token] += 1000
+        return logits
+
+    with pytest.raises(ZeroDivisionError):
+        session.predict(logits_processors=[lambda ids, logits: 1 / 0])
+    with pytest.raises(infermux.ConfigError):
+        session.predict(logits_processors=[lambda ids, logits: None])
+    response = session.predict(logits_processors=[lambda ids, logits: -logits, favour], max_new_tokens=2)
+    assert (response.text, seen) == ("bb", [prompt, [*prompt, token]])

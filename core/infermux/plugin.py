@@ -1,4 +1,4 @@
-"""All that the author of a backend or a model family needs. The built-in backends import nothing else."""
+"""All that the author of a plugin needs. The built-in backends import nothing else."""
 
 from typing import TYPE_CHECKING
 
@@ -34,6 +34,7 @@ from infermux.contract.errors import (
 from infermux.contract.experts import ClampedGate, Experts
 from infermux.contract.fields import setting
 from infermux.contract.files import ModelFiles, Store
+from infermux.contract.generation import GenerationRules
 from infermux.contract.graph import Graph, Port
 from infermux.contract.hooks import hookimpl
 from infermux.contract.model.config import ModelConfig
@@ -61,6 +62,14 @@ from infermux.contract.operations import (
 )
 from infermux.contract.protocols import Engine, Floats, Progress, Session, Tokenizer
 from infermux.contract.recurrence import Convolution, Decay, DeltaRule, SelectiveScan
+from infermux.contract.replies import (
+    CallFormat,
+    CustomArguments,
+    JsonArguments,
+    LiteralArguments,
+    ReplyFormat,
+    TaggedArguments,
+)
 from infermux.contract.results import (
     Candidate,
     Chunk,
@@ -125,6 +134,7 @@ __all__ = [
     "Cache",
     "CacheFullError",
     "CacheSpec",
+    "CallFormat",
     "CancelledError",
     "Candidate",
     "Chunk",
@@ -133,6 +143,7 @@ __all__ = [
     "ConfigError",
     "ContextOverflowError",
     "Convolution",
+    "CustomArguments",
     "Decay",
     "Decoder",
     "DecoderEngine",
@@ -155,14 +166,17 @@ __all__ = [
     "Feature",
     "Floats",
     "Function",
+    "GenerationRules",
     "Graph",
     "GraphWriter",
     "InferenceError",
     "InfermuxError",
     "InputError",
+    "JsonArguments",
     "LanguageModel",
     "LayerNorm",
     "Linear",
+    "LiteralArguments",
     "LoadRequest",
     "Matrix",
     "Message",
@@ -178,6 +192,7 @@ __all__ = [
     "Progress",
     "Prompt",
     "Quantized",
+    "ReplyFormat",
     "Request",
     "Response",
     "Rope",
@@ -191,6 +206,7 @@ __all__ = [
     "Step",
     "Store",
     "StoredBlocks",
+    "TaggedArguments",
     "TextAssets",
     "TextBatch",
     "TokenLogprob",

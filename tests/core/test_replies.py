@@ -3,14 +3,10 @@
 import json
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
 import infermux
 from infermux.cli.run import print_reply
-from infermux.text.calls import call_format_of
-from infermux.text.replies import ReplyFormat, ReplyReader
 from infermux_conformance.checkpoint import write_checkpoint
 from infermux_conformance.probes import dictating
 from infermux_conformance.tool_formats import CLOCK, FORMATS, WEATHER
@@ -135,20 +131,6 @@ def test_wrong_tools_are_named(engine):
             session.predict(**request)
 
 
-@settings(derandomize=True, database=None, max_examples=300, deadline=None)
-@given(st.lists(st.sampled_from([*MARKERS[:4], OSLO, "\n", " ", "a", "<", "{"]), max_size=8), st.booleans())
-def test_streamed_equals_whole(pieces, is_thinking):
-    format = ReplyFormat(
-        reads_thoughts=True, is_thinking=is_thinking, calls=call_format_of(HERMES), tool_names=["weather"]
-    )
-    reply, reader = "".join(pieces), ReplyReader(format, "")
-    streamed = [reader.push(character, is_over=False, is_whole=False) for character in reply]
-    streamed.append(reader.push("", is_over=True, is_whole=True))
-    whole = format.message(reply, is_whole=True)
-    assert "".join(parts.text for parts in streamed) == whole.content
-    assert "".join(parts.reasoning for parts in streamed) == whole.reasoning
-
-
 def prompt_of(session):
     return session.engine.tokenizer.decode(session.token_ids, skip_special_tokens=False)
 
@@ -166,7 +148,9 @@ def test_arguments_that_are_not_json_stay_text(engine, value):
 
 def test_a_template_that_expects_calls_in_the_text(engine):
     turns = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant: "
-    session = chat(engine, "Call tools in <tool_call>.\n" + turns)
+    session = chat(
+        engine, "Call {{ tools | map(attribute='function.name') | join }} in <tool_call>.\n" + turns
+    )
     (call,) = say(session, OSLO).tool_calls
     session.add_message("tool", "Rain", tool_call_id=call.id)
     assert f"assistant: {OSLO}\ntool: Rain" in prompt_of(session)

@@ -9,7 +9,8 @@ from tokenizers import AddedToken, Tokenizer
 from infermux import InputError, TextStreamer
 from infermux.text.detokenizer import Detokenizer
 from infermux.text.encoding import encode_after, encode_escaped, escape
-from infermux.text.stops import StopGate
+from infermux.text.reading.buffer import ReplyBuffer
+from infermux.text.reading.markup import Markup
 from infermux.text.tokenizer import JsonTokenizer, fingerprint
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=200)
@@ -79,19 +80,19 @@ def test_escaped_text_holds_no_control_token(tokenizer, parts):
     st.lists(st.text("abc", min_size=1, max_size=3)),
     st.lists(st.text("abc", min_size=2, max_size=4), max_size=2),
 )
-def test_the_gate_cuts_before_the_first_stop(tokens, stops):
-    gate, released, seen = StopGate(stops), "", ""
+def test_the_buffer_cuts_before_the_first_stop(tokens, stops):
+    buffer, released, seen = ReplyBuffer(Markup(), stops), "", ""
     for index, token in enumerate(tokens):
         seen += token
-        release = gate.push(index, token)
-        assert release.text == "".join(tokens[i] for i in release.token_ids)
+        buffer.push(index, token, is_over=index == len(tokens) - 1)
+        release = buffer.release()
+        assert release.text == "".join(tokens[i] for i in release.ids)
         released += release.text + release.remainder
         found = [seen.index(stop) for stop in stops if stop in seen]
-        assert release.stopped == bool(found)
+        assert buffer.stop == min(found, default=None)
         if found:
-            assert released == seen[: min(found)]
-            return
-    assert released + gate.flush().text == seen
+            break
+    assert released == seen[: buffer.stop]
 
 
 def test_bytes_that_are_not_utf8_come_out_as_one_shot_decoding_has_them(byte_level):

@@ -15,6 +15,7 @@ from infermux.contract.model.encoders import EncoderFamily
 from infermux.contract.model.family import Family
 from infermux.contract.operations import BASIC_OPERATIONS
 from infermux.contract.protocols import Engine, Progress
+from infermux.contract.replies import ReplyFormat
 from infermux.contract.results import Message
 from infermux.contract.settings import EngineSettings, Request
 
@@ -38,12 +39,14 @@ class Device:
 
 @attrs.frozen(kw_only=True)
 class Catalog:
-    """What the installed plugins can do with checkpoints."""
+    """What the installed plugins can do with models."""
 
     #: By model type. `None` stands for the built-in ones.
     families: Mapping[str, Family] | None = None
     #: Each backend's `operations`, by its name.
     operations: Mapping[str, Collection[str]] = attrs.Factory(dict)
+    #: The plugins' and then the built-in ones.
+    reply_formats: tuple[ReplyFormat, ...] = ()
     #: The encoders that plugins bring, by model type.
     encoders: Mapping[str, EncoderFamily] = attrs.Factory(dict)
 

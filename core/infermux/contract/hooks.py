@@ -6,6 +6,7 @@ import pluggy
 
 from infermux.contract.backend import Backend
 from infermux.contract.model.family import Family
+from infermux.contract.replies import ReplyFormat
 
 hookspec = pluggy.HookspecMarker("infermux")
 #: Marks a plugin's implementation of a hook.
@@ -20,3 +21,8 @@ def infermux_backends() -> Iterable[Backend]:  # type: ignore[empty-body]
 @hookspec
 def infermux_families() -> Iterable[Family]:  # type: ignore[empty-body]
     """The model families that this plugin provides. One may take the place of a built-in family."""
+
+
+@hookspec
+def infermux_reply_formats() -> Iterable[ReplyFormat]:  # type: ignore[empty-body]
+    """Ways to mark thoughts and tool calls that cannot be learnt from a model's chat template."""

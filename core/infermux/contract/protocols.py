@@ -13,6 +13,8 @@ from infermux.contract.results import Chunk, EngineInfo, Message, Response, Tool
 Floats = NDArray[np.float32]
 #: Text, or a list of text and images: a `pathlib.Path`, a file's bytes, a PIL image, an array or a `Picture`.
 Content = str | Sequence[object] | None
+#: From the ids of the prompt and the reply so far, and the logits of the next token, to other logits.
+LogitsProcessor = Callable[[list[int], Floats], Floats]
 #: Called as `(stage, done, total)` during downloads and conversions. A `total` of 0 is unknown.
 Progress = Callable[[str, int, int], object]
 

@@ -89,7 +89,7 @@ class SessionOptions(SamplingOptions):
 
 @attrs.frozen(kw_only=True)
 class Request(SamplingOptions):
-    """What `predict` and the streaming calls take, besides a streamer."""
+    """What `predict` and the streaming calls take, besides `streamer` and `logits_processors`."""
 
     max_new_tokens: int | None = setting(None, "Default: the room left in the session.", minimum=1)
     stop: tuple[str, ...] = setting((), "End the reply just before this text.")

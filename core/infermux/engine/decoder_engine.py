@@ -32,7 +32,8 @@ from infermux.models.conversion import choose_kv_cache_type
 from infermux.models.rope import long_context_after
 from infermux.models.vision import open_vision
 from infermux.text.assets import TextAssets, read_text_assets
-from infermux.text.constraint import GrammarCompiler
+from infermux.text.formats.dialect import Hints
+from infermux.text.grammars.compiler import GrammarCompiler
 from infermux.text.tokenizer import fingerprint
 
 
@@ -59,7 +60,13 @@ class DecoderEngine(BaseEngine):
         self._open_decoder: Callable[[], Decoder[Any]] = open_decoder
         self._given_assets = assets
         super().__init__(request)
-        prompts = PromptMaker(model=self.info.model, assets=self._assets, vision=self._vision)
+        ends = (self.tokenizer.decode([token], skip_special_tokens=False) for token in self.tokenizer.eos_ids)
+        hints = Hints(
+            stated=self._assets.reply_format,
+            plugged=request.catalog.reply_formats,
+            ends=tuple(filter(None, ends)),
+        )
+        prompts = PromptMaker(model=self.info.model, assets=self._assets, vision=self._vision, hints=hints)
         worker, routines, adapters, prefixes = self._worker, self._decoding, self._adapters, self._prefixes
 
         def new_source(setup: Setup) -> DecoderSource:  # Without `self`, which must be free to be dropped.
@@ -71,6 +78,8 @@ class DecoderEngine(BaseEngine):
         self.session_services = attrs.evolve(
             self.session_services,
             new_source=new_source,
+            grammars=self._grammars,
+            rules=self._assets.rules,
             metrics_type=VLMPerfMetrics if self._vision else GenerationMetrics,
         )
 
@@ -92,6 +101,8 @@ class DecoderEngine(BaseEngine):
             self._vision = open_vision(request) if Feature.INPUT_EMBEDDINGS in caches.info.features else None
             if self._vision is not None:
                 resources.callback(self._vision.close)
+            self._grammars = GrammarCompiler(assets.tokenizer, caches.info.vocab_size)
+            resources.callback(self._grammars.close)
             self._assemble(request, caches)
             return Runtime(
                 weights=caches.info.weights,
@@ -126,7 +137,6 @@ class DecoderEngine(BaseEngine):
         )
         self._decoding = Routines(
             caches=caches,
-            grammars=GrammarCompiler(self._assets.tokenizer, info.vocab_size),
             rows_a_step=rows_a_step,
             num_draft_tokens=settings.num_draft_tokens,
             new_drafter=LookupDrafter if request.draft is None else self._drafters_of(request.draft, info),

@@ -23,6 +23,7 @@ class _Delivered:
     ids: list[int] = attrs.Factory(list)
     sampled: list[int] = attrs.Factory(list)
     logprobs: list[TokenLogprob] = attrs.Factory(list)
+    num_reasoning_tokens: int = 0
     finish_reason: FinishReason | None = None
 
 
@@ -60,7 +61,7 @@ class Delivery:
         if not first.sampled:
             return None
         finished = first.finish_reason in ("stop", "tool_calls")
-        return Reply(text="".join(first.spellings), format=self.plan.format, ids=first.ids, finished=finished)
+        return Reply(text="".join(first.spellings), markup=self.plan.markup, ids=first.ids, finished=finished)
 
     @property
     def draws(self) -> int:
@@ -125,6 +126,7 @@ class Delivery:
         seen.reasonings += [delta.reasoning]
         seen.spellings += [delta.spelt]
         seen.tool_calls += delta.tool_calls
+        seen.num_reasoning_tokens += delta.num_reasoning_tokens
         seen.ids += ids
         seen.sampled += delta.sampled
         seen.logprobs += delta.logprobs
@@ -143,6 +145,7 @@ class Delivery:
             token_ids=ids if self.has_ids else None,
             reasoning=delta.reasoning,
             tool_calls=delta.tool_calls,
+            call_deltas=delta.call_deltas,
             logprobs=None if self.plan.request.logprobs is None else delta.logprobs,
             index=delta.index,
             finish_reason=delta.finish_reason,
@@ -173,6 +176,7 @@ class Delivery:
             Candidate(
                 text="".join(seen.texts),
                 reasoning="".join(seen.reasonings),
+                num_reasoning_tokens=seen.num_reasoning_tokens,
                 tool_calls=seen.tool_calls,
                 token_ids=seen.sampled if self.has_ids else None,
                 finish_reason=seen.finish_reason or "cancelled",

@@ -34,7 +34,7 @@ from infermux.text.tokenizer import fingerprint
 # For a model that states no window.
 _DEFAULT_WINDOW = 2048
 _OPTIONS = {*attrs.fields_dict(SessionOptions), *attrs.fields_dict(Request)}
-_HANDLED_HERE = {"max_new_tokens", "stop", "num_responses", "on_overflow"}
+_HANDLED_HERE = {"max_new_tokens", "stop", "num_responses", "on_overflow", "continue_final_message"}
 _UNSET = (None, 0, (), "", "default")
 #: The settings that an engine must name in `supported` to be given.
 RUNTIME_SETTINGS = (

@@ -9,7 +9,7 @@ import attrs
 from infermux.contract.errors import ConfigError, ContextOverflowError, InputError, UnsupportedFeatureError
 from infermux.contract.fields import parse_fields
 from infermux.contract.settings import SamplingOptions, SessionOptions
-from infermux.text.calls import parse_tools
+from infermux.text.tools import parse_tools
 
 # Longer text is refused without tokenizing it, unless the window is large enough to hold it.
 _MOST_CHARACTERS = 1 << 20

@@ -19,7 +19,7 @@ from infermux.contract.errors import (
     UnsupportedFeatureError,
     reraised_as,
 )
-from infermux.contract.protocols import Content, Floats, Streamer
+from infermux.contract.protocols import Content, Floats, LogitsProcessor, Streamer
 from infermux.contract.results import Chunk, Feature, Message, Response, ToolCall
 from infermux.contract.settings import Request, SessionOptions
 from infermux.engine.delivery import Delivery
@@ -38,6 +38,7 @@ from infermux.engine.sources.source import Setup
 from infermux.engine.sources.text import TextSource
 from infermux.engine.streams import AsyncStream, Stream, read_all, read_in_background
 from infermux.engine.worker.jobs import Job, Routine
+from infermux.sampling.processors import parse_processors
 
 T = TypeVar("T")
 
@@ -108,7 +109,7 @@ class BaseSession(ABC):
 
     def add_messages(self, messages: Iterable[Message]) -> None:
         with reraised_as(InputError, "add_messages takes a list of Message"):
-            given = [(m.role, m.content, m.tool_calls, m.tool_call_id, m.reasoning) for m in messages]
+            given = [(m.role, m.content, m.tool_calls, m.tool_call_id, m.reasoning, m.name) for m in messages]
         if given:
             self._add([parse_message(self._limits, *fields) for fields in given])
 
@@ -256,11 +257,14 @@ class BaseSession(ABC):
             raise ConfigError(f"A streamer needs put(token_ids) and end(), and {streamer!r:.80} lacks one.")
 
         def begin_and_read() -> T:
-            begun.append(self._begin(asked, streamer, is_live=is_live))
+            begun.append(self._begin(asked, processors, streamer, is_live=is_live))
             return read(begun[0])
 
         try:
             self._sizer().require_json_fit(request.get("tools"))
+            processors = parse_processors(request.pop("logits_processors", None))
+            if processors and Feature.LOGITS not in self.engine.info.features:
+                raise hidden("logits_processors")
             asked = self._limits.parse_options(Request, request, "request")
             if streamer is not None and asked.get("num_responses", 1) > 1:
                 raise UnsupportedFeatureError(
@@ -272,10 +276,19 @@ class BaseSession(ABC):
                 streamer.end()
             raise
 
-    def _begin(self, asked: dict[str, Any], streamer: Streamer | None, *, is_live: bool) -> Delivery:
+    def _begin(
+        self,
+        asked: dict[str, Any],
+        processors: Sequence[LogitsProcessor],
+        streamer: Streamer | None,
+        *,
+        is_live: bool,
+    ) -> Delivery:
         """The work starts with the first read."""
         started, services = time.perf_counter(), self._services
-        plan = plan_generation(self._log.history, self._setup.options, self._random, asked, self._limits)
+        plan = plan_generation(
+            self._log.history, self._setup.options, self._random, asked, processors, services
+        )
         routine = functools.partial(
             generate,
             start=functools.partial(self._source.start, plan=plan),

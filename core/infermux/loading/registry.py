@@ -1,4 +1,4 @@
-"""Finds backends and model families through pluggy, one plugin at a time, so a bad one harms no other."""
+"""Finds what plugins provide through pluggy, one plugin at a time, so that a bad one harms no other."""
 
 import enum
 import importlib.metadata
@@ -15,7 +15,9 @@ from infermux.contract.fields import nearest, normal_key
 from infermux.contract.model.encoders import EncoderFamily
 from infermux.contract.model.family import Family
 from infermux.contract.operations import BASIC_OPERATIONS
+from infermux.contract.replies import ReplyFormat
 from infermux.models import families as built_in_families
+from infermux.text.formats import built_in as built_in_formats
 
 GROUP = "infermux"
 
@@ -55,7 +57,9 @@ class Registry:
         self.notices: list[str] = []
         self._families: dict[str, Family] = {}
         self._encoders: dict[str, EncoderFamily] = {}
+        self._reply_formats: tuple[ReplyFormat, ...] = ()
         self._register(None, built_in_families)
+        self._register(None, built_in_formats)
         for name, load in plugins.items():
             try:
                 self._register(name, load())
@@ -88,7 +92,12 @@ class Registry:
         operations = {
             b.name: b.operations if states_more(b) else BASIC_OPERATIONS for b in self.backends.values()
         }
-        return Catalog(families=self._families, operations=operations, encoders=self._encoders)
+        return Catalog(
+            reply_formats=self._reply_formats,
+            families=self._families,
+            operations=operations,
+            encoders=self._encoders,
+        )
 
     def refuse_misspelling(self, name: str, source: str) -> None:
         """One config serves many machines, so a name that is unlike any here may be another's plugin."""
@@ -116,6 +125,10 @@ class Registry:
             self._add(backend, str(name))
         for family in self._provided("infermux_families", plugin):
             self._add_family(family, name)
+        formats = self._provided("infermux_reply_formats", plugin)
+        if not all(isinstance(format, ReplyFormat) for format in formats):
+            raise TypeError("infermux_reply_formats must give ReplyFormat records")
+        self._reply_formats = (*formats, *self._reply_formats)
 
     def _provided(self, hook: str, plugin: object) -> list[Any]:
         others = [other for other in self._manager.get_plugins() if other is not plugin]

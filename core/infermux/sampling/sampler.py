@@ -50,9 +50,15 @@ class Sampler:
             logits = self._adjusted(logits if allowed is None else np.where(allowed, logits, -np.inf))
             token = int(logits.argmax())
             if not math.isfinite(logits.item(token)):
-                raise ConfigError("logit_bias and the penalties leave no token that may come next.")
+                raise ConfigError(
+                    "The constraint, logit_bias and the other rules leave no token that may come next."
+                )
         if temperature := self._options.temperature:
             token = self._draw(logits, token, temperature)
+        return self.take(token)
+
+    def take(self, token: int) -> int:
+        """Count `token` as drawn."""
         self._draws += 1
         if self._repeats or self._counts:
             self._seen.add(token)

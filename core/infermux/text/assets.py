@@ -1,5 +1,6 @@
 """What a model's side files say about its text: tokenizer, chat template, window and sampling defaults."""
 
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -7,10 +8,12 @@ from typing import Any
 import attrs
 
 from infermux.contract.errors import ConfigError, ModelError, reraised_as
-from infermux.contract.fields import parse_fields
 from infermux.contract.files import ModelFiles
+from infermux.contract.generation import GenerationRules
 from infermux.contract.protocols import Tokenizer
-from infermux.contract.settings import SamplingOptions
+from infermux.contract.replies import ReplyFormat
+from infermux.text.formats.response_template import stated_format
+from infermux.text.generation_config import generation_rules, sampling_defaults
 from infermux.text.tokenizer import JsonTokenizer
 
 _WINDOW_KEYS = ("max_position_embeddings", "n_positions", "context_length", "max_seq_len", "seq_length")
@@ -32,6 +35,9 @@ class TextAssets:
     sampling_defaults: Mapping[str, Any] = attrs.Factory(dict)
     #: The longest sequence that the model was trained for.
     window: int | None = None
+    rules: GenerationRules = GenerationRules()
+    #: Where the model's files state one. Otherwise it is learnt from the chat template.
+    reply_format: ReplyFormat | None = None
 
 
 def read_text_assets(model: ModelFiles, tokenizer: Tokenizer | None = None) -> TextAssets:
@@ -63,7 +69,9 @@ def read_text_assets(model: ModelFiles, tokenizer: Tokenizer | None = None) -> T
             chat_template=templates.get("default"),
             tool_template=templates.get("tool_use"),
             template_variables=tokens,
-            sampling_defaults=_sampling_defaults(generation, model.name),
+            sampling_defaults=sampling_defaults(generation, model.name),
+            rules=generation_rules(generation, model.name),
+            reply_format=_reply_format(tokenizer_config, model.name),
             window=next((int(config[key]) for key in _WINDOW_KEYS if config.get(key)), None),
         )
 
@@ -98,10 +106,12 @@ def _search_options(genai: Mapping[str, Any]) -> dict[str, Any]:
     return search
 
 
-def _sampling_defaults(generation: Mapping[str, Any], name: str) -> dict[str, Any]:
-    keys = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+def _reply_format(tokenizer_config: Mapping[str, Any], name: str) -> ReplyFormat | None:
+    if not (template := tokenizer_config.get("response_template")):
+        return None
     try:
-        given = parse_fields(SamplingOptions, {key: generation.get(key) for key in keys}, name)
-    except ConfigError as error:
-        raise ModelError(f"The model's generation config is wrong. {error}") from None
-    return {"temperature": 1.0} | given if generation.get("do_sample") else given | {"temperature": 0.0}
+        with reraised_as(ModelError, f"The response_template of {name} cannot be followed"):
+            return stated_format(template)
+    except (ModelError, ConfigError) as error:
+        warnings.warn(f"{error} Replies are read as the chat template writes them.", stacklevel=1)
+        return None

@@ -18,20 +18,15 @@ def control_text(tokenizer: Tokenizer, token: int) -> str:
     return "" if tokenizer.decode([token]) else tokenizer.decode([token], skip_special_tokens=False)
 
 
-def control_id(tokenizer: Tokenizer, text: str) -> int | None:
-    """The control token that is spelt `text`, if there is one."""
-    return _controls_in(tokenizer, text).get(text)
-
-
 def decoder_with(
-    tokenizer: Tokenizer, markers: Collection[str], *, is_exact: bool = False
+    tokenizer: Tokenizer, controls: Mapping[str, int], *, is_exact: bool = False
 ) -> Callable[[list[int]], str]:
-    """`decode`, which skips control tokens, but spells out those among `markers`.
+    """`decode`, which skips control tokens, but spells out `controls`.
 
     If it `is_exact`, it keeps the first space that SentencePiece strips, which a grammar has counted.
     """
     plain = _with_first_space(tokenizer) if is_exact else tokenizer.decode
-    shown = {token: text for text in markers if (token := control_id(tokenizer, text)) is not None}
+    shown = {token: text for text, token in controls.items()}
 
     def decode(ids: list[int]) -> str:
         runs = itertools.groupby(ids, shown.__contains__)
@@ -71,7 +66,7 @@ def encode_after(tokenizer: Tokenizer, previous: int | None, text: str, *, speci
 
 def escape(tokenizer: Tokenizer, text: str, keep: Collection[str] = ()) -> str:
     """`text`, with what would be read as control tokens, but for `keep`, hidden until `encode_escaped`."""
-    controls = {name: token for name, token in _controls_in(tokenizer, text).items() if name not in keep}
+    controls = {name: token for name, token in controls_in(tokenizer, text).items() if name not in keep}
     if not controls:
         return text
     return _any_of(controls).sub(lambda match: f"{_MARK}{controls[match[0]]}\ufdd1", text)
@@ -90,7 +85,7 @@ def encode_escaped(tokenizer: Tokenizer, previous: int | None, text: str) -> lis
     """`encode_after`, with what `escape` hid as plain text."""
     if _MARK not in text:
         return encode_after(tokenizer, previous, text)
-    controls = _controls_in(tokenizer, text)
+    controls = controls_in(tokenizer, text)
     ids: list[int] = []
     for piece in _any_of(controls).split(text) if controls else [text]:
         last = ids[-1] if ids else previous
@@ -102,7 +97,8 @@ def encode_escaped(tokenizer: Tokenizer, previous: int | None, text: str) -> lis
     return ids
 
 
-def _controls_in(tokenizer: Tokenizer, text: str) -> dict[str, int]:
+def controls_in(tokenizer: Tokenizer, text: str) -> dict[str, int]:
+    """The control tokens that `text` spells, by their spelling."""
     spellings = {control_text(tokenizer, token): token for token in set(tokenizer.encode(text))}
     return {spelling: token for spelling, token in spellings.items() if spelling}
 

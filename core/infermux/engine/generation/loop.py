@@ -7,13 +7,16 @@ from concurrent.futures import Future
 
 import attrs
 
-from infermux.contract.results import FinishReason, TokenLogprob, ToolCall
+from infermux.contract.generation import GenerationRules
+from infermux.contract.protocols import LogitsProcessor
+from infermux.contract.results import FinishReason, TokenLogprob, ToolCall, ToolCallDelta
 from infermux.contract.settings import Request
 from infermux.engine.history.raw import History
 from infermux.engine.worker.jobs import Job, Routine, Wanted
 from infermux.engine.worker.queries import Query
-from infermux.text.replies import ReplyFormat, ReplyReader
-from infermux.text.stops import Release, StopGate
+from infermux.text.grammars.compiler import Compiled
+from infermux.text.reading.buffer import ReplyBuffer
+from infermux.text.reading.markup import Markup
 
 
 @attrs.frozen(kw_only=True)
@@ -26,9 +29,10 @@ class Plan:
     seed: int
     #: How many draws were made earlier under `seed`.
     draws: int
-    format: ReplyFormat
-    #: In llguidance's terms.
-    grammar: str | None
+    markup: Markup
+    grammar: Compiled | None
+    rules: GenerationRules
+    processors: Sequence[LogitsProcessor]
 
 
 @attrs.define(kw_only=True)
@@ -40,6 +44,8 @@ class Delta:
     text: str = ""
     ids: list[int] = attrs.Factory(list)
     reasoning: str = ""
+    num_reasoning_tokens: int = 0
+    call_deltas: list[ToolCallDelta] = attrs.Factory(list)
     tool_calls: list[ToolCall] = attrs.Factory(list)
     #: What `ids` and `remainder_ids` spell, with any markup.
     spelt: str = ""
@@ -79,13 +85,6 @@ class Report:
         self.grammar_init_times |= other.grammar_init_times
 
 
-@attrs.frozen
-class _Held:
-    token: int
-    spelt: str
-    reasoning: str
-
-
 class Writer(ABC):
     """One candidate in the making. A subclass says where its tokens come from."""
 
@@ -93,11 +92,10 @@ class Writer(ABC):
         self.finished = False
         self.count = self._appended = 0
         self._plan = plan
-        self._gate = StopGate(plan.request.stop)
-        self._reader = ReplyReader(plan.format, plan.history.open_text)
+        markup = attrs.evolve(plan.markup, call_ids=plan.markup.call_ids.of_candidate(index))
+        self._buffer = ReplyBuffer(markup, plan.request.stop, plan.history.open_text)
         self._delta = Delta(index=index)
-        # What the gate holds back.
-        self._held: list[_Held] = []
+        # Of the tokens in the buffer.
         self._held_logprobs: list[TokenLogprob] = []
 
     def ask(self) -> Wanted:
@@ -115,6 +113,8 @@ class Writer(ABC):
     def close(self) -> None: ...
 
     def hand_over(self, report: Report) -> None:
+        if not self.finished:
+            self._release()
         if self._delta.sampled or self._delta.finish_reason:
             report.deltas.append(self._delta)
             self._delta = Delta(index=self._delta.index)
@@ -122,35 +122,31 @@ class Writer(ABC):
     def _append(self, token: int, text: str, *, settled: bool = True, is_end: bool = False) -> None:
         self._appended += 1
         is_over = is_end or self._appended == self._plan.max_new_tokens
-        parts = self._reader.push(text, is_over=is_over, is_whole=is_end)
-        self._held.append(_Held(token, text, parts.reasoning))
-        self._take(
-            self._gate.push(token, parts.text, settled=settled and not parts.undecided), parts.undecided
-        )
-        if is_over and not self.finished:
-            self._take(self._gate.flush())
-            self.finished, self._delta.finish_reason = True, "stop" if is_end else "length"
-        if parts.tool_calls:
-            self._delta.tool_calls, self._delta.finish_reason = parts.tool_calls, "tool_calls"
+        buffer = self._buffer
+        buffer.push(token, text, is_settled=settled, is_over=is_over, is_whole=is_end)
+        self.finished = is_over or buffer.stop is not None
+        if self.finished or self._plan.request.stop:  # Stops are searched for in all that the buffer holds.
+            self._release()
+        if self.finished:
+            reason: FinishReason = "stop" if is_end or buffer.stop is not None else "length"
+            self._delta.tool_calls = buffer.calls
+            self._delta.finish_reason = "tool_calls" if buffer.calls else reason
 
-    def _take(self, release: Release, undecided: int = 0) -> None:
-        delta = self._delta
+    def _release(self) -> None:
+        release, delta = self._buffer.release(), self._delta
+        count = len(release.ids) + len(release.hidden_ids)
         delta.text += release.text
-        delta.ids += release.token_ids
-        whole = len(release.token_ids)
-        count = len(self._held) if release.stopped else whole
-        for held in self._held[:count]:
-            delta.sampled.append(held.token)
-            delta.reasoning += held.reasoning
-        delta.spelt += "".join(held.spelt for held in self._held[:whole])
-        if release.stopped:
-            hidden = "".join(held.spelt for held in self._held[whole:])
-            kept = hidden[: max(0, len(hidden) - release.dropped - undecided)]
-            self.finished, delta.finish_reason, delta.remainder = True, "stop", release.remainder
-            delta.spelt += kept
-            delta.remainder_ids = self._encode(kept, hidden=count - whole)
+        delta.reasoning += release.reasoning
+        delta.num_reasoning_tokens += release.num_reasoning_tokens
+        delta.call_deltas += release.call_deltas
+        delta.ids += release.ids
+        delta.sampled += (*release.ids, *release.hidden_ids)
+        delta.spelt += release.spelt + release.hidden_spelt
         delta.logprobs += self._held_logprobs[:count]
-        del self._held[:count], self._held_logprobs[:count]
+        del self._held_logprobs[:count]
+        if release.hidden_ids:
+            delta.remainder = release.remainder
+            delta.remainder_ids = self._encode(release.hidden_spelt, hidden=len(release.hidden_ids))
 
     def _encode(self, remainder: str, hidden: int) -> Sequence[int]:
         """The ids of what a stop string left of the last `hidden` tokens."""

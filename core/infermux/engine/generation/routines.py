@@ -17,7 +17,7 @@ from infermux.engine.worker.caches import Caches
 from infermux.engine.worker.jobs import Job, Routine
 from infermux.engine.worker.queries import Query, Slot
 from infermux.sampling.logprobs import log_softmax
-from infermux.text.constraint import ENGINE, GrammarCompiler
+from infermux.text.grammars.compiler import ENGINE
 
 MAX_SCORED_IDS = 1024
 # Bounds the runtime's buffer of rows times vocabulary.
@@ -29,7 +29,6 @@ class Routines:
     """Every method runs on the worker."""
 
     caches: Caches
-    grammars: GrammarCompiler
     rows_a_step: int
     num_draft_tokens: int
     new_drafter: Callable[[], Drafter]
@@ -55,10 +54,10 @@ class Routines:
 
     def start(self, report: Report, *, plan: Plan, slot: Slot) -> Start:
         constraint = speculation = None
-        if plan.grammar is not None:
-            constraint, duration = self.grammars.start(plan.grammar, plan.history.open_reply)
-            report.grammar_compile_times.append(duration)
-            report.grammar_init_times[ENGINE] = self.grammars.init_time
+        if grammar := plan.grammar:
+            constraint = grammar.constraint
+            report.grammar_compile_times.append(grammar.time)
+            report.grammar_init_times[ENGINE] = grammar.init_time
         prompt, count = self._prompt(plan.history, slot), plan.request.num_responses
         if self.num_draft_tokens and count == 1:  # Several already share their steps.
             speculation = Speculation(self.new_drafter(), Pace(self.num_draft_tokens), list(plan.history.ids))

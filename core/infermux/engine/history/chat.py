@@ -12,13 +12,14 @@ from infermux.contract.vision import Picture
 from infermux.engine.common_prefix import common_prefix
 from infermux.engine.history.raw import History, Reply
 from infermux.engine.history.turns import Generated, Turn
-from infermux.text.calls import Tool, name_of
-from infermux.text.encoding import decoder_with, encode_escaped, escape_all
-from infermux.text.replies import END_THINK, THINK, ReplyFormat
-from infermux.text.template import ChatTemplate
+from infermux.text.encoding import decoder_with, encode_escaped, escape, escape_all
+from infermux.text.reading.markup import Markup
+from infermux.text.reading.reader import read_reply
+from infermux.text.template import LEAD_CHARACTERS, ChatTemplate
+from infermux.text.tools import Tool
 
-# Enough of a prompt's end to see whether it opens or closes the reasoning.
-_LEAD_CHARACTERS = 24
+# Marks the end of a message in its render. Its space shows whether the template trims.
+_END_OF_TEXT = "\ufdd2 "
 
 
 @attrs.frozen(kw_only=True)
@@ -54,22 +55,9 @@ class ChatHistory(History):
     def open_text(self) -> str:
         return self._open.text if self._open else ""
 
-    @property
-    def reply_format(self) -> ReplyFormat:
-        if self._open:
-            return self.format_after(self._open.lead, len(self.turns) - 1)
-        return self.format_after(self.lead or "", len(self.turns))
-
-    def format_after(self, lead: str, position: int) -> ReplyFormat:
-        is_reasoner = END_THINK in self.template.source or len(self.tokenizer.encode(END_THINK)) == 1
-        return ReplyFormat(
-            reads_thoughts=True,
-            is_thinking=lead.rstrip().endswith(THINK),
-            may_think=is_reasoner and not lead.rstrip().endswith(END_THINK),
-            calls=self.template.call_format if self.tools else None,
-            tool_names=[name_of(tool) for tool in self.tools],
-            position=position,
-        )
+    def markup(self, *, with_calls: bool = True) -> Markup:
+        lead = self._open.lead if self._open else self.lead or ""
+        return self.template.markup(self.tokenizer, lead, self.tools if with_calls else ())
 
     def emptied(self) -> Self:
         return self._built(())
@@ -82,6 +70,37 @@ class ChatHistory(History):
 
     def with_tools(self, tools: tuple[Tool, ...]) -> Self:
         return self if tools == self.tools else attrs.evolve(self, tools=tools)._built(self.turns)
+
+    def with_thinking(self, thinking: bool | None) -> Self:
+        if thinking == self.template.thinking or self._open:
+            return self
+        return self.with_template(attrs.evolve(self.template, thinking=thinking))
+
+    def continued(self) -> Self:
+        if self._open:
+            return self
+        if not self.turns or (last := self.turns[-1]).message.role != "assistant" or last.message.tool_calls:
+            return super().continued()
+        if not last.message.text.strip():
+            return self._thinking_on(last.message.reasoning)
+        marked = attrs.evolve(last.escaped, content=last.escaped.text + _END_OF_TEXT)
+        text = self._text([*(turn.escaped for turn in self.turns[:-1]), marked], prompt=False)
+        text, found, after = text.rpartition(_END_OF_TEXT[0])
+        if not found or (start := text.rfind(last.escaped.text.strip())) < 0:
+            raise InputError("The chat template rewrites the last message, so it cannot be continued.")
+        said, head = last.message.text, text[:start]
+        if not after.startswith(" "):
+            said, text = said.rstrip(), text.rstrip()
+        whole = self._encoded(self.turns[:-1], text, lead=None)
+        start = common_prefix(whole.ids, self._encoded(self.turns[:-1], head, lead=None).ids)
+        generated = Generated(
+            text=said, ids=tuple(whole.ids[start:]), lead=head[-LEAD_CHARACTERS:], is_open=True
+        )
+        return attrs.evolve(
+            whole,
+            turns=(*whole.turns, Turn.of(self.tokenizer, last.message, generated)),
+            spans={**whole.spans, len(whole.turns): (start, whole.length)},
+        )
 
     def awaiting_reply(self) -> Self:
         return self if self.open_reply or self.lead is not None else self._rendered(self.turns, prompt=True)
@@ -96,7 +115,7 @@ class ChatHistory(History):
         )
         ids = [*self.ids, *reply.ids]
         spans = {**self.spans, len(turns): (len(self.ids) - len(self.open_reply), len(ids))}
-        turns = (*turns, self._turn(generated, reply.format))
+        turns = (*turns, self._turn(generated, reply.markup, self.turns[-1] if self._open else None))
         return self._with_ids(ids, turns=turns, spans=spans, lead=None, settled=len(ids))
 
     def first_tokens(self, length: int) -> Self:
@@ -139,16 +158,31 @@ class ChatHistory(History):
     def _keeping(self, indices: Sequence[int]) -> Self:
         return self._built(tuple(self.turns[index] for index in indices))
 
-    def _turn(self, generated: Generated, format: ReplyFormat) -> Turn:
-        message = format.message(generated.text, is_whole=not generated.is_open)
-        return Turn.of(self.tokenizer, message, generated, format.markers)
+    def _thinking_on(self, thoughts: str) -> Self:
+        """For a last message that has no answer yet."""
+        before = self._rendered(self.turns[:-1], prompt=True)
+        markup = before.markup()
+        if not (thoughts and markup.format.thoughts):
+            return before
+        opening = "" if markup.is_thinking else markup.format.thoughts[0]
+        ids = encode_escaped(self.tokenizer, before.ids[-1], opening + escape(self.tokenizer, thoughts))
+        reply = Reply(text=opening + thoughts, markup=markup, ids=ids, finished=False)
+        return attrs.evolve(before.with_reply(reply), settled=before.settled)
+
+    def _turn(self, generated: Generated, markup: Markup, start: Turn | None = None) -> Turn:
+        """`start` is the turn that it goes on with, whose reasoning may have been given, not generated."""
+        message = read_reply(markup, generated.text, is_whole=not generated.is_open)
+        if start is not None:
+            reasoning = message.reasoning or start.message.reasoning
+            message = attrs.evolve(message, reasoning=reasoning, name=start.message.name)
+        return Turn.of(self.tokenizer, message, generated, markup.controls)
 
     def _cut(self, index: int, ids: list[int]) -> Turn:
         whole = self.turns[index].generated
         assert whole is not None
-        format = self.format_after(whole.lead, index)
-        text = decoder_with(self.tokenizer, format.markers)(ids).rstrip("\ufffd")
-        return self._turn(attrs.evolve(whole, text=text, ids=tuple(ids), is_open=True), format)
+        markup = self.template.markup(self.tokenizer, whole.lead, self.tools)
+        text = decoder_with(self.tokenizer, markup.controls)(ids).rstrip("\ufffd")
+        return self._turn(attrs.evolve(whole, text=text, ids=tuple(ids), is_open=True), markup)
 
     def _built(self, turns: tuple[Turn, ...]) -> Self:
         """The history as it stands when `turns` have just been added or generated."""
@@ -172,11 +206,14 @@ class ChatHistory(History):
             return self._with_ids([], turns=turns, spans={}, lead=None)
 
     def _rendered(self, turns: tuple[Turn, ...], *, prompt: bool) -> Self:
-        text = self.template.render(
-            [turn.escaped for turn in turns],
-            tools=escape_all(self.tokenizer, self.tools),
-            add_generation_prompt=prompt,
-        )
+        text = self._text([turn.escaped for turn in turns], prompt=prompt)
+        return self._encoded(turns, text, lead=text[-LEAD_CHARACTERS:] if prompt else None)
+
+    def _text(self, escaped: Sequence[Message], *, prompt: bool) -> str:
+        tools = escape_all(self.tokenizer, self.tools)
+        return self.template.render(escaped, tools=tools, add_generation_prompt=prompt)
+
+    def _encoded(self, turns: tuple[Turn, ...], text: str, lead: str | None) -> Self:
         ids: list[int] = []
         spans = {}
         cursor = passed = 0  # What is encoded, and what is known to belong to earlier turns.
@@ -195,5 +232,4 @@ class ChatHistory(History):
             else:
                 passed = turn.skip(text, passed)
         encode(text[cursor:])
-        lead = text[-_LEAD_CHARACTERS:] if prompt else None
         return self._with_ids(ids, turns=turns, spans=spans, lead=lead)

@@ -18,6 +18,7 @@ def parse_message(
     tool_calls: Iterable[ToolCall | Mapping[str, Any]] | None,
     tool_call_id: str | None,
     reasoning: str | None,
+    name: str | None = None,
 ) -> Message:
     if not (isinstance(role, str) and role.isidentifier() and role.islower()):
         raise InputError(f"{role!r:.80} is not a role. Use 'system', 'user', 'assistant' or 'tool'.")
@@ -33,6 +34,7 @@ def parse_message(
         reasoning=limits.require_text(reasoning or ""),
         tool_calls=calls,
         tool_call_id=None if tool_call_id is None else limits.require_text(tool_call_id),
+        name=None if name is None else limits.require_text(name),
     )
 
 

@@ -12,9 +12,9 @@ from infermux.contract.errors import InputError
 from infermux.contract.protocols import Tokenizer
 from infermux.contract.results import Message
 from infermux.engine.common_prefix import common_prefix
-from infermux.text.calls import Tool
 from infermux.text.encoding import encode_after
-from infermux.text.replies import ReplyFormat
+from infermux.text.reading.markup import Markup
+from infermux.text.tools import Tool
 
 # About what a template adds to a message.
 _TURN_CHARACTERS = 16
@@ -25,9 +25,9 @@ MIXED = "A session is raw or a chat, and this one is {}. Use another session, or
 class Reply:
     """What a generation delivered."""
 
-    #: With its reasoning and its markup, which `format` tells apart.
+    #: With its reasoning and its markup, which `markup` tells apart.
     text: str
-    format: ReplyFormat
+    markup: Markup
     ids: Sequence[int]
     #: False if `length` or a cancel cut it short, so that the next call goes on with it.
     finished: bool
@@ -71,6 +71,13 @@ class History(ABC):
             raise InputError("Tools need a chat, and this session is raw. Use add_message.")
         return self
 
+    def with_thinking(self, thinking: bool | None) -> Self:
+        return self
+
+    def continued(self) -> Self:
+        """With its last message as a reply that was cut short."""
+        raise InputError("continue_final_message needs a chat that ends with the assistant's text.")
+
     def first_messages(self, count: int) -> Self:
         return self._keeping(range(count))
 
@@ -84,9 +91,9 @@ class History(ABC):
         """In a chat, the text of `open_reply`."""
         return ""
 
-    @property
-    def reply_format(self) -> ReplyFormat:
-        return ReplyFormat()
+    def markup(self, *, with_calls: bool = True) -> Markup:
+        """What the next reply may hold."""
+        return Markup()
 
     @property
     def text_context(self) -> Sequence[int]:

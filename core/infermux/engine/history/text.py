@@ -9,7 +9,8 @@ from infermux.contract.backend import Prompt
 from infermux.contract.errors import InferenceError, UnsupportedFeatureError, reraised_as
 from infermux.contract.results import Message
 from infermux.engine.history.raw import History, Reply
-from infermux.text.replies import ReplyFormat
+from infermux.text.reading.markup import THOUGHTS_ONLY, Markup
+from infermux.text.reading.reader import read_reply
 
 
 def hidden(what: str) -> UnsupportedFeatureError:
@@ -45,16 +46,22 @@ class TextHistory(History):
 
     @property
     def messages(self) -> list[Message]:
-        unfinished = [self.reply_format.message(self.open_text, is_whole=False)] if self.open_text else []
+        unfinished = [read_reply(self.markup(), self.open_text, is_whole=False)] if self.open_text else []
         return [*self.prompt.messages, *unfinished]
 
     @property
     def open_text(self) -> str:
         return self.prompt.reply
 
-    @property
-    def reply_format(self) -> ReplyFormat:
-        return ReplyFormat(reads_thoughts=bool(self.prompt.messages))
+    def markup(self, *, with_calls: bool = True) -> Markup:
+        return THOUGHTS_ONLY if self.prompt.messages else Markup()
+
+    def continued(self) -> Self:
+        if self.open_text:
+            return self
+        if not (messages := self.prompt.messages) or messages[-1].role != "assistant":
+            return super().continued()
+        return self.with_prompt(Prompt(messages=messages[:-1], reply=messages[-1].text))
 
     def emptied(self) -> Self:
         return attrs.evolve(self, prompt=Prompt(), size=0, settled=0)
@@ -76,7 +83,7 @@ class TextHistory(History):
         if prompt.text:
             prompt = Prompt(text=prompt.text + text)
         elif reply.finished:
-            prompt = Prompt(messages=(*prompt.messages, reply.format.message(text, is_whole=True)))
+            prompt = Prompt(messages=(*prompt.messages, read_reply(reply.markup, text, is_whole=True)))
         else:
             prompt = Prompt(messages=prompt.messages, reply=text)
         history = self.with_prompt(prompt)

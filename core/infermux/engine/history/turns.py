@@ -1,6 +1,6 @@
 """One message of a chat, with what it takes to render it and to find it again."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import attrs
 
@@ -39,7 +39,7 @@ class Turn:
         tokenizer: Tokenizer,
         message: Message,
         generated: Generated | None = None,
-        markers: Sequence[str] = (),
+        markers: Collection[str] = (),
     ) -> "Turn":
         content = escape_all(tokenizer, message.content)
         escaped = attrs.evolve(
@@ -48,6 +48,7 @@ class Turn:
             reasoning=escape(tokenizer, message.reasoning),
             tool_calls=[ToolCall(**escape_all(tokenizer, attrs.asdict(call))) for call in message.tool_calls],
             tool_call_id=escape_all(tokenizer, message.tool_call_id),
+            name=escape_all(tokenizer, message.name),
         )
         spelling = escape(tokenizer, generated.text, keep=markers) if generated else ""
         return cls(message=message, escaped=escaped, generated=generated, spelling=spelling)

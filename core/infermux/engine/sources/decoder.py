@@ -17,6 +17,7 @@ from infermux.engine.history.raw import History, RawHistory
 from infermux.engine.sources.source import Run, Setup, Source
 from infermux.engine.worker.queries import Slot
 from infermux.text.assets import TextAssets
+from infermux.text.formats.dialect import Hints
 from infermux.text.template import ChatTemplate
 
 
@@ -27,6 +28,7 @@ class PromptMaker:
     model: str
     assets: TextAssets
     vision: Vision | None
+    hints: Hints
 
     def template(self, setup: Setup) -> ChatTemplate:
         assets, own = self.assets, setup.options.chat_template
@@ -37,13 +39,16 @@ class PromptMaker:
                 "with add_query_chunk (infermux run --raw)."
             )
         variables = {**assets.template_variables, **(setup.options.template_kwargs or {})}
+        tool_source = None if own else assets.tool_template
+        # What the model's files state is about their own template.
+        hints = attrs.evolve(self.hints, stated=None) if own else self.hints
         return ChatTemplate(
-            source, variables, setup.started, None if own else assets.tool_template, self.vision
+            source, variables, setup.started, tool_source, self.vision, hints, setup.options.thinking
         )
 
     def require_usable(self, setup: Setup) -> None:
         if setup.options.tools:
-            self.template(setup).require_call_format()
+            self.template(setup).require_calling()
         elif setup.options.chat_template:
             self.template(setup)
 
@@ -69,7 +74,10 @@ class DecoderSource(Source):
     def inherited(self, history: History, parent: Setup, setup: Setup) -> History:
         if isinstance(history, ChatHistory):
             tools = history.tools if setup.options.tools == parent.options.tools else setup.options.tools
-            if (template := self._prompts.template(setup), tools or ()) != (history.template, history.tools):
+            template = self._prompts.template(setup)
+            if setup.options.thinking == parent.options.thinking:
+                template = attrs.evolve(template, thinking=history.template.thinking)
+            if (template, tools or ()) != (history.template, history.tools):
                 return attrs.evolve(history, tools=tools or ()).with_template(template)
         return history
 

@@ -55,7 +55,7 @@ def restored_history(empty: History, saved: SavedHistory) -> History:
 
 def _restored_chat(empty: ChatHistory, saved: SavedHistory) -> ChatHistory:
     history = attrs.evolve(empty, tools=tuple(saved.tools), ids=saved.token_ids, settled=saved.settled)
-    markers, turns = history.reply_format.markers, []
+    markers, turns = history.markup().controls, []
     spans: dict[int, tuple[int, int]] = {}
     for index, message in enumerate(saved.messages):
         generated = None
@@ -94,6 +94,7 @@ def _saved_message(message: Message) -> SavedMessage:
         reasoning=message.reasoning,
         tool_calls=[SavedCall(id=c.id, name=c.name, arguments=c.arguments) for c in message.tool_calls],
         tool_call_id=message.tool_call_id,
+        name=message.name,
     )
 
 
@@ -108,4 +109,5 @@ def _message(saved: SavedMessage) -> Message:
         reasoning=saved.reasoning,
         tool_calls=[ToolCall(id=c.id, name=c.name, arguments=c.arguments) for c in saved.tool_calls],
         tool_call_id=saved.tool_call_id,
+        name=saved.name,
     )

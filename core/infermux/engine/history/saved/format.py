@@ -50,6 +50,7 @@ class SavedMessage:
     reasoning: str = ""
     tool_calls: list[SavedCall] = attrs.Factory(list)
     tool_call_id: str | None = None
+    name: str | None = None
     generated: SavedReply | None = None
 
 

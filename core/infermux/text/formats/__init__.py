@@ -1,0 +1,1 @@
+"""How a model marks its thoughts and its tool calls, and where that knowledge comes from."""

@@ -1,0 +1,1 @@
+"""Writes, checks and compiles the grammars that hold a reply, in llguidance's terms."""

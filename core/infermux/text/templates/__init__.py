@@ -1,0 +1,1 @@
+"""Runs chat templates within limits, and fits a chat to what a template takes."""
