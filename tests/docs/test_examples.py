@@ -66,3 +66,10 @@ def test_the_tutorial_shows_the_example_plugin():
     assert set(re.findall(r"(?m)^(?:from|import) (infermux\S*)", "".join(shown.values()))) == {
         "infermux.plugin"
     }
+
+
+def test_the_page_on_families_quotes_the_example_plugin():
+    source = (ROOT / "examples/infermux-olmo/infermux_olmo.py").read_text(encoding="utf-8")
+    quotes = [code for _, kind, code in blocks(ROOT / "docs/families.md") if kind == "py"]
+    assert quotes
+    assert [code for code in quotes if code not in source] == []
