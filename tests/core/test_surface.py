@@ -66,7 +66,8 @@ def flags(path, command):
 
 def routes():
     server = create_app(Served(), ServerSettings())
-    return [f"{method} {route.path}" for route in server.routes for method in route.methods]
+    public = [route for route in server.routes if route.include_in_schema]
+    return [f"{method} {route.path}" for route in public for method in route.methods]
 
 
 def surface():

@@ -15,6 +15,7 @@ from PIL import Image
 from servers import data_url
 
 from infermux.server.app import create_app
+from infermux.server.page.markdown import MarkdownBody
 from infermux.server.routes.chat_body import ChatBody
 from infermux.server.routes.completions import CompletionBody
 from infermux.server.routes.images import ImagesBody
@@ -74,6 +75,7 @@ BODIES = {
     "/v1/responses": (ResponsesBody, RESPONSES),
     "/v1/messages": (MessagesBody, MESSAGES),
     "/v1/messages/count_tokens": (MessagesBody, MESSAGES),
+    "/page/markdown": (MarkdownBody, {"text": "# a"}),
     "/v1/audio/speech": (SpeechBody, {"input": "a"}),
     "/v1/images/generations": (ImagesBody, {"prompt": "a", "size": "16x16", "steps": 1}),
     "/v1/audio/transcriptions": (TranscriptionBody, {"response_format": "verbose_json"}),

@@ -6,6 +6,7 @@ import secrets
 from starlette.datastructures import Headers
 
 from infermux.server.errors import ApiError
+from infermux.server.page import PUBLIC_PATHS
 from infermux.server.settings import ServerSettings, is_loopback
 
 #: Pages that this machine itself serves.
@@ -21,7 +22,7 @@ def require_access(settings: ServerSettings, path: str, headers: Headers) -> Non
     if origin is not None and not _is_allowed_origin(settings, origin, host):
         message = f"The Origin {origin!r:.80} is not allowed. See --allow-origin."
         raise ApiError(403, message, code="invalid_origin")
-    if settings.api_key is not None and path != "/health":
+    if settings.api_key is not None and path != "/health" and path not in PUBLIC_PATHS:
         scheme, _, key = headers.get("authorization", "").partition(" ")
         keys = [key if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
         if not any(secrets.compare_digest(key.encode(), settings.api_key.encode()) for key in keys):

@@ -17,6 +17,7 @@ from infermux.server.errors import ApiError, as_api_error
 from infermux.server.events import Json
 from infermux.server.gate import Gate
 from infermux.server.metrics import Metrics
+from infermux.server.page import add_page_routes
 from infermux.server.pipelines import InTurns
 from infermux.server.pool import Slot
 from infermux.server.recipes import CHAT
@@ -52,6 +53,7 @@ def create_app(served: Served, settings: ServerSettings) -> FastAPI:
     _add_text_routes(app, served, Sessions(settings.max_sessions, metrics), Store(settings.max_stored_bytes))
     _add_pipeline_routes(app, served)
     _add_status_routes(app, served, metrics)
+    add_page_routes(app)
     return app
 
 
@@ -122,7 +124,9 @@ def _add_status_routes(app: FastAPI, served: Served, metrics: Metrics) -> None:
 async def _respond_to_error(request: Request, error: Exception) -> Response:
     path = request.scope["path"]
     if isinstance(error, HTTPException) and error.status_code in (404, 405):
-        routes = (route for route in request.app.routes if isinstance(route, Route))
+        routes = (
+            route for route in request.app.routes if isinstance(route, Route) and route.include_in_schema
+        )
         known = ", ".join(f"{min(route.methods or [''])} {route.path_format}" for route in routes)
         message = f"There is no route {request.method:.10} {path:.200}. The routes are: {known}."
         error = ApiError(error.status_code, message, code="unknown_route", headers=error.headers)

@@ -15,6 +15,7 @@ from infermux.server.access import require_access
 from infermux.server.errors import ApiError, as_api_error, busy
 from infermux.server.log import log
 from infermux.server.metrics import Metrics
+from infermux.server.page import is_own_traffic
 from infermux.server.settings import ServerSettings
 from infermux.server.visit import SCOPE_KEY, Visit, Workspace
 
@@ -88,6 +89,8 @@ class Gate:
         """The route's pattern stands for the path, so that nothing which a client wrote is kept."""
         route = getattr(scope.get("route"), "path", "none")
         self._metrics.record_request(route, visit.model, status, seconds)
+        if status == 200 and is_own_traffic(route):
+            return
         fields = {"status": status, "seconds": f"{seconds:.3f}"}
         fields |= {"model": visit.model} if visit.model else {}
         fields |= {f"{kind}_tokens": count for kind, count in visit.tokens.items()}
