@@ -140,6 +140,7 @@ def test_pull_list_and_rm(hub, tmp_path):
     assert model["download_bytes"] == sum(len(hub.files[name]) for name in hub.downloads)
     assert model["converted_bytes"] > 0 and model["backends"] == ["onnxruntime"]
     assert "Did you mean 'owner/model'" in hub.command("rm", "owner/modle", fails=True).stderr
+    assert "name owner/model." in hub.command("rm", "owner/model:Q4_0", fails=True).stderr
     hub.command("rm", "owner/model")
     assert listed() == [model | {"backends": [], "converted_bytes": 0, "bytes": model["download_bytes"]}]
     hub.command("rm", "owner/model", "--downloads")

@@ -48,7 +48,7 @@ def list_entries(
     for entry in entries:
         users = ", ".join(model.name for model in models if entry in model.entries) or "(no model now)"
         facts = (entry.key.get(name, "any") for name in ("backend", "device"))
-        rows.append([size(entry.size), _what(entry), *facts, entry.key.get("weights", "float32"), users])
+        rows.append([size(entry.size), _what(entry), *facts, entry.key.get("weights", "-"), users])
     if rows:
         show_table([["SIZE", "WHAT", "BACKEND", "DEVICE", "WEIGHTS", "MODEL"], *rows])
     note(f"{size(sum(entry.size for entry in entries))} in {store.root}")
@@ -91,6 +91,8 @@ def _what(entry: Entry) -> str:
         return "compiled model"
     if "linked" in entry.key:
         return "links to a download"
+    if entry.key.get("part") == "gguf header":
+        return "GGUF's config and tokenizer"
     if "part" in entry.key:
         return f"{entry.key['part']} encoder"
     return "Whisper graphs" if "whisper" in entry.key else "converted weights"

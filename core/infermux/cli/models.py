@@ -81,6 +81,8 @@ def _find(name: str, known: dict[str, LocalModel]) -> LocalModel:
     hub_id = name[5:] if name[:5].upper() == "HF://" else name
     if found := known.get(str(path)) or known.get(local) or known.get(hub_id):
         return found
+    if (repository := hub_id.rpartition(":")[0]) in known:
+        raise ModelError(f"rm removes all files of a repository, not one. For that, name {repository}.")
     raise ModelError(f"Nothing of '{name}' is here. {suggest(name, list(known)) if known else ''}".strip())
 
 

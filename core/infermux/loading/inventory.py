@@ -130,7 +130,7 @@ def remove_converted(store: ModelStore, model: LocalModel) -> int:
 
 def source_of(entry: Entry) -> str | None:
     """The model that it was built from, unless it is code that serves any model of that shape."""
-    return None if "compiler" in entry.key else entry.key.get("model")
+    return None if entry.key.keys() & {"compiler", "target"} else entry.key.get("model")
 
 
 @functools.cache
