@@ -14,6 +14,7 @@ from infermux_conformance.checkpoint import write_checkpoint
 def pytest_addoption(parser):
     parser.addoption("--operations", type=int, default=480, help="random operations in test_contention.py")
     parser.addoption("--every-family", action="store_true", help="on the released mlc, in tests/released")
+    parser.addoption("--all-embedders", action="store_true", help="more models in test_trained_embedders.py")
 
 
 @pytest.fixture(scope="session")

@@ -75,8 +75,8 @@ def _write_network(folder, family, changes, catalog, result_of):
     config = json.loads((write_checkpoint(folder) / "config.json").read_bytes())
     (folder / "generation_config.json").unlink()
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    first, last, padding = map(tokenizer.token_to_id, (BEGIN, END, OTHER_END))
-    # RoBERTa counts positions from its padding token, so that comes second, as in its own vocabulary.
+    first, last = map(tokenizer.token_to_id, (BEGIN, END))
+    # RoBERTa and MPNet count positions from pad_token_id, which is 1 in all their checkpoints.
     config |= {"eos_token_id": last, "cls_token_id": first, "sep_token_id": last, "pad_token_id": 1}
     config |= ENCODERS.get(family, {"model_type": family, "architectures": []}) | changes
     tokenizer.post_processor = processors.TemplateProcessing(
@@ -87,7 +87,8 @@ def _write_network(folder, family, changes, catalog, result_of):
     tokenizer.save(str(folder / "tokenizer.json"))
     tokenizer_config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
-        "pad_token": tokenizer.id_to_token(padding),
+        "pad_token": OTHER_END,
+        "sep_token": END,
         "model_max_length": MAX_TOKENS,
         "model_input_names": ["input_ids", "attention_mask", *["token_type_ids"] * (family == "bert")],
     }

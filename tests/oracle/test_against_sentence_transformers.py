@@ -4,13 +4,14 @@ import json
 
 import numpy as np
 import pytest
+import safetensors.numpy
 import sentence_transformers as st
 from sentence_transformers.base import modules as base_modules
 from sentence_transformers.sentence_transformer import modules
 
 import infermux
 from infermux.pipelines.embedding.templates import QWEN3_RERANKER
-from infermux_conformance.checkpoint import write_checkpoint
+from infermux_conformance.checkpoint import TEMPLATE, write_checkpoint
 from infermux_conformance.encoder_checkpoint import ENCODERS, write_embedder, write_reranker
 from infermux_conformance.families import FAMILIES
 
@@ -85,6 +86,17 @@ def test_a_bare_checkpoint_is_pooled_by_its_mean(tmp_path):
     assert_same_vectors(tmp_path)
 
 
+def test_qwen3_embedding_as_it_is_published(tmp_path):
+    """With a chat template that it does not use, and tensors that have no prefix."""
+    folder = write_embedder(tmp_path, "qwen3", modules=[pooling("lasttoken"), ("Normalize", None)])
+    (folder / "sentence_bert_config.json").unlink()
+    amend(folder / "tokenizer_config.json", chat_template=TEMPLATE)
+    tensors = safetensors.numpy.load_file(path := folder / "model.safetensors")
+    renamed = {name.removeprefix("model."): values for name, values in tensors.items()}
+    safetensors.numpy.save_file(renamed, path, {"format": "pt"})
+    assert_same_vectors(folder, prompt="query")
+
+
 def test_a_cross_encoder_as_it_is_saved_today(tmp_path):
     st.CrossEncoder(str(write_reranker(tmp_path / "old")), device="cpu").save(str(tmp_path / "new"))
     assert_same_scores(tmp_path / "new")
@@ -105,6 +117,8 @@ def test_a_language_model_that_answers_yes_or_no(tmp_path):
     for answer, letter in (("yes", "q"), ("no", "j")):  # These have rows in the suite's head.
         vocabulary[answer] = vocabulary.pop(letter)
     (first / "tokenizer.json").write_text(json.dumps(tokenizer))
+    chat = "{{ messages | selectattr('role', 'eq', 'user') | map(attribute='content') | join }}"
+    amend(first / "tokenizer_config.json", chat_template=chat)
     with infermux.load_reranker(first, backend="reference") as ours:
         scores = ours.rank(QUERY, TEXTS, truncate=True).scores
     amend(first / "tokenizer_config.json", chat_template=QWEN3_RERANKER, pad_token="<|endoftext|>")

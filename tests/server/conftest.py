@@ -3,6 +3,7 @@ from servers import serving
 
 import infermux
 from infermux_conformance.diffusion import write_diffusion
+from infermux_conformance.encoder_checkpoint import write_embedder, write_reranker
 from infermux_conformance.tool_formats import FORMATS
 from infermux_conformance.voice import write_voice
 from infermux_conformance.whisper_checkpoint import write_whisper_checkpoint
@@ -17,6 +18,8 @@ def models(tmp_path_factory):
     write_whisper_checkpoint(folder / "whisper")
     write_voice(folder / "voice")
     write_diffusion(folder / "painter")
+    write_embedder(folder / "embedder")
+    write_reranker(folder / "reranker")
     return folder
 
 
@@ -24,6 +27,7 @@ def models(tmp_path_factory):
 def server(models, checkpoint):
     """With a model for every route."""
     flags = ["--transcriber", "./whisper", "--speaker", "./voice", "--painter", "./painter"]
+    flags += ["--embedder", "./embedder", "--reranker", "./reranker"]
     with serving(models, checkpoint, *flags, "--chat-template", TEMPLATE) as running:
         yield running
 

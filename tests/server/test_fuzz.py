@@ -18,6 +18,7 @@ from infermux.server.app import create_app
 from infermux.server.page.markdown import MarkdownBody
 from infermux.server.routes.chat_body import ChatBody
 from infermux.server.routes.completions import CompletionBody
+from infermux.server.routes.embeddings import EmbeddingsBody, RerankBody
 from infermux.server.routes.images import ImagesBody
 from infermux.server.routes.messages_body import MessagesBody
 from infermux.server.routes.responses_body import ResponsesBody
@@ -76,6 +77,8 @@ BODIES = {
     "/v1/messages": (MessagesBody, MESSAGES),
     "/v1/messages/count_tokens": (MessagesBody, MESSAGES),
     "/page/markdown": (MarkdownBody, {"text": "# a"}),
+    "/v1/embeddings": (EmbeddingsBody, {"input": ["a", "b"], "dimensions": 2}),
+    "/v1/rerank": (RerankBody, {"query": "a", "documents": ["a", {"text": "b"}], "top_n": 1}),
     "/v1/audio/speech": (SpeechBody, {"input": "a"}),
     "/v1/images/generations": (ImagesBody, {"prompt": "a", "size": "16x16", "steps": 1}),
     "/v1/audio/transcriptions": (TranscriptionBody, {"response_format": "verbose_json"}),

@@ -24,6 +24,7 @@ from infermux.cli import (
     speak,
     transcribe,
 )
+from infermux.cli.embedding import commands as embedding
 from infermux.cli.terminal import harmless
 from infermux.contract.errors import InfermuxError
 
@@ -37,6 +38,8 @@ for command in (
     transcribe.transcribe,
     speak.speak,
     paint.paint,
+    embedding.embed,
+    embedding.rerank,
     serve.serve,
     models.pull,
     models.rm,

@@ -20,6 +20,8 @@ class _OtherModels:
     transcriber: str | None = setting(None, "A Whisper model, for /v1/audio/transcriptions.")
     speaker: str | None = setting(None, "A Piper voice, for /v1/audio/speech.")
     painter: str | None = setting(None, "A diffusion model, for /v1/images/generations.")
+    embedder: str | None = setting(None, "An embedding model, for /v1/embeddings.")
+    reranker: str | None = setting(None, "A cross-encoder, for /v1/rerank.")
 
 
 @attrs.frozen(kw_only=True)
@@ -31,6 +33,9 @@ def _with_server_settings(command: Command) -> Command:
     def fill(file: Path | None, flags: Flags) -> dict[str, Any]:
         others: dict[str, Any] = {kind: {"model": model} for kind, model in flags["Other models"].items()}
         first, *more = dict.fromkeys(flags["Engine"].pop("model", [None]))
+        if first is None and "weights" in flags["Engine"]:  # With a chat model, the flag is that model's.
+            for kind in others.keys() & {"embedder", "reranker"}:
+                others[kind]["weights"] = flags["Engine"]["weights"]
         others |= {"model": first, "models": {name: {} for name in more}}
         server = {"api_key": os.environ.get(API_KEY_VARIABLE)} | flags["Server"]
         config = read_config(file, flags["Engine"] | others | {"session": flags["Session"]})

@@ -3,6 +3,7 @@
 import functools
 import time
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import prometheus_client
@@ -23,6 +24,7 @@ from infermux.server.pool import Slot
 from infermux.server.recipes import CHAT
 from infermux.server.routes import chat, completions, images, messages, responses, speech, transcriptions
 from infermux.server.routes.chat_body import ChatBody
+from infermux.server.routes.embeddings import EmbeddingsBody, EncoderBody, RerankBody
 from infermux.server.routes.messages_body import MessagesBody
 from infermux.server.routes.responses_body import ResponsesBody
 from infermux.server.routes.responses_store import Store
@@ -52,6 +54,7 @@ def create_app(served: Served, settings: ServerSettings) -> FastAPI:
     )
     _add_text_routes(app, served, Sessions(settings.max_sessions, metrics), Store(settings.max_stored_bytes))
     _add_pipeline_routes(app, served)
+    _add_encoder_routes(app, served, settings, metrics)
     _add_status_routes(app, served, metrics)
     add_page_routes(app)
     return app
@@ -88,12 +91,33 @@ def _add_pipeline_routes(app: FastAPI, served: Served) -> None:
         @app.post(path)
         async def route(request: Request) -> Response:
             body, visit = await read(request), visit_of(request)
-            response: Response = await body.answer(InTurns(visit, *await served.use(visit, kind, body.model)))
+            slot, model = await served.use(visit, kind, body.model)
+            response: Response = await body.answer(InTurns(visit, slot.thread, model))
             return response
 
     add("/v1/audio/transcriptions", "transcriber", transcriptions.read_form)
     add("/v1/audio/speech", "speaker", lambda request: read_json(visit_of(request), speech.SpeechBody))
     add("/v1/images/generations", "painter", lambda request: read_json(visit_of(request), images.ImagesBody))
+
+
+def _add_encoder_routes(app: FastAPI, served: Served, settings: ServerSettings, metrics: Metrics) -> None:
+    # Every admitted request waits in a thread of its own, so that their texts can share batches.
+    threads = ThreadPoolExecutor(settings.max_sessions + settings.max_queue, "infermux-texts")
+
+    def add(path: str, kind: str, parameters: type[EncoderBody]) -> None:
+        @app.post(path)
+        async def route(request: Request) -> Response:
+            body = await read_json(visit := visit_of(request), parameters)
+            body.truncate = settings.truncate if body.truncate is None else body.truncate
+            slot, model = await served.use(visit, kind, body.model)
+            visit.hold(body.reply_bytes(model))
+            work = functools.partial(body.answer, name=slot.name)
+            response, tokens = await InTurns(visit, threads, model).run(work)
+            metrics.record_tokens(visit, prompt=tokens)
+            return response
+
+    add("/v1/embeddings", "embedder", EmbeddingsBody)
+    add("/v1/rerank", "reranker", RerankBody)
 
 
 def _add_status_routes(app: FastAPI, served: Served, metrics: Metrics) -> None:

@@ -3,13 +3,13 @@
 import asyncio
 import threading
 from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Executor
 from typing import Any, TypeVar
 
 import attrs
 
 from infermux.contract.errors import CancelledError
 from infermux.server.events import begun
-from infermux.server.pool import Slot
 from infermux.server.visit import Visit
 
 T = TypeVar("T")
@@ -20,7 +20,8 @@ Checkpoint = Callable[..., None]
 @attrs.define
 class InTurns:
     _visit: Visit
-    _slot: Slot
+    #: A slot's own thread, or several for a model that batches its callers' work itself.
+    _threads: Executor
     _model: Any
     _abandoned: threading.Event = attrs.field(init=False, factory=threading.Event)
 
@@ -46,7 +47,7 @@ class InTurns:
         return await begun(emitted())
 
     def _start(self, work: Callable[[], T]) -> asyncio.Future[T]:
-        future = asyncio.wrap_future(self._slot.thread.submit(work))
+        future = asyncio.wrap_future(self._threads.submit(work))
         self._visit.cleanup.callback(self._abandoned.set)
         self._visit.cleanup.callback(future.cancel)
         return future

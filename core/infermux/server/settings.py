@@ -30,6 +30,7 @@ class ServerSettings:
     )
     client_timeout: float = setting(60, "Seconds that a client may stall in sending or reading.", above=0)
     shutdown_timeout: int = setting(300, "Seconds that running replies get after SIGTERM.", minimum=0)
+    truncate: bool = setting(False, "Cut a text that is past an embedder's or a reranker's window.")
     quiet: bool = setting(False, "Log only failures, and no line for each request.")
 
     def __attrs_post_init__(self) -> None:

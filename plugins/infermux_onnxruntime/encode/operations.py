@@ -5,7 +5,14 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from infermux.plugin import SELF_ATTENTION_FIELDS, EncoderArchitecture, Floats, SelfAttention, require_handled
+from infermux.plugin import (
+    SELF_ATTENTION_FIELDS,
+    Encoder,
+    EncoderArchitecture,
+    Floats,
+    SelfAttention,
+    require_handled,
+)
 from infermux_onnxruntime.convert.matrices import Recipe
 from infermux_onnxruntime.convert.operations import OnnxOperations
 from infermux_onnxruntime.convert.writer import GraphWriter
@@ -24,7 +31,9 @@ def write_encoder(architecture: EncoderArchitecture, path: Path, recipe: Recipe)
 class _EncoderOperations(OnnxOperations):
     def __init__(self, graph: GraphWriter, architecture: EncoderArchitecture, recipe: Recipe) -> None:
         super().__init__(graph, architecture, recipe)
-        self._self_attention = SelfAttentionWriter(graph, recipe, architecture.max_positions, self.norm)
+        # The rotation refuses more tokens than its tables have rows, even those of several texts.
+        rows = max(architecture.max_positions, Encoder.batch_tokens)
+        self._self_attention = SelfAttentionWriter(graph, recipe, rows, self.norm)
 
     def position_embedding(self, table: Floats) -> ir.Value:
         return self._look_up(table, "position_ids")

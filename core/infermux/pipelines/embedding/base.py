@@ -1,6 +1,8 @@
 """What an embedder and a reranker share: from texts, through batches, to one row for each."""
 
 import functools
+import re
+import threading
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Set
@@ -13,7 +15,6 @@ from infermux.contract.backend import LoadRequest
 from infermux.contract.encoder import Encoder
 from infermux.contract.errors import (
     CancelledError,
-    ContextOverflowError,
     InferenceError,
     InputError,
 )
@@ -25,6 +26,7 @@ from infermux.models.encoders.replay import vocab_size_of
 from infermux.models.layout import CHECKPOINT
 from infermux.pipelines.base import Pipeline, milliseconds_since
 from infermux.pipelines.embedding.batching import Batcher
+from infermux.pipelines.embedding.errors import BadTextError, TextOverflowError
 from infermux.pipelines.embedding.exports import ExportedEncoder
 from infermux.pipelines.embedding.heads import Head
 from infermux.pipelines.embedding.pooling import pool
@@ -38,20 +40,9 @@ MAX_CHARACTERS = 1_000_000
 OnProgress = Callable[[int, int], object]
 # The tokenizer's records are large, so it gets about this many characters at a time.
 _CHARACTERS_AT_ONCE = 100_000
+_SURROGATE = re.compile("[\ud800-\udfff]")
 # RoBERTa and its relatives leave this many of their positions unused.
 _UNUSED_POSITIONS = dict.fromkeys(("roberta", "xlm-roberta", "camembert", "mpnet"), 2)
-
-
-class TextOverflowError(ContextOverflowError):
-    def __init__(self, needed: int, limit: int, index: int = 0, subject: str = "The text") -> None:
-        super().__init__(needed, limit)
-        self.index, self._subject = index, subject
-
-    def __str__(self) -> str:
-        return (
-            f"{self._subject} at index {self.index} has {self.needed} tokens, but the model reads at most "
-            f"{self.limit}. Split it, or set truncate to use only its start."
-        )
 
 
 class EncoderPipeline(Pipeline):
@@ -72,6 +63,7 @@ class EncoderPipeline(Pipeline):
         self._vocab_size = vocab_size_of(graph.states) if graph else settings.config.get("vocab_size", 2**31)
         tokenizer = settings.open_tokenizer()
         self._format = self._read_format(tokenizer)
+        self._tokenizing = threading.Lock()  # It takes many times a text's memory, and every core.
         self._head = self._read_head(graph, tokenizer)
         self._batcher = Batcher(self._load_encoder(request), f"{self.model} on {self.backend}")
         self.weights = self._batcher.encoder.weights
@@ -125,7 +117,7 @@ class EncoderPipeline(Pipeline):
 
         prefix = self._settings.prompt(prompt)
         tokens: list[Tokens] = []
-        for run in _runs(texts):
+        for run in _runs(texts, len(query or "")):
             report(0)
             tokens += self._tokenize(run, len(tokens), prefix, query, truncate)
         tokenizing = milliseconds_since(started)
@@ -158,25 +150,21 @@ class EncoderPipeline(Pipeline):
         self, texts: list[str], first: int, prefix: str, query: str | None, truncate: bool
     ) -> list[Tokens]:
         starts = [text[:MAX_CHARACTERS] for text in texts]
-        results = self._format.encode(starts, prompt=prefix, query=query, limit=self.max_tokens)
-        subject = "The text" if query is None else "With the query, the document"
+        with self._tokenizing:
+            results = self._format.encode(starts, prompt=prefix, query=query, limit=self.max_tokens)
+        name = "text" if query is None else "document"
         for index, (text, tokens) in enumerate(zip(texts, results, strict=True), first):
             if not truncate and tokens.needed > self.max_tokens:
-                raise TextOverflowError(tokens.needed, self.max_tokens, index, subject)
+                raise TextOverflowError(tokens.needed, self.max_tokens, index, name)
             if not truncate and len(text) > MAX_CHARACTERS:
-                raise InputError(
-                    f"{subject} at index {index} has over {MAX_CHARACTERS:,} characters. "
-                    "Split it, or set truncate."
-                )
-            if not len(tokens.ids):
-                raise InputError(
-                    f"{subject} at index {index} has no tokens, and {self.model} adds none. Leave it out."
-                )
-            if (token := tokens.ids.max()) >= self._vocab_size:
-                raise InputError(
-                    f"{subject} at index {index} has the token {token}, which the tokenizer of {self.model} "
-                    f"knows and its {self._vocab_size} embeddings do not."
-                )
+                problem = f"has over {MAX_CHARACTERS:,} characters. Split it, or set truncate."
+            elif not len(tokens.ids):
+                problem = f"has no tokens, and {self.model} adds none. Leave it out."
+            elif (token := tokens.ids.max()) >= self._vocab_size:
+                problem = f"has the token {token}, for which {self.model} has no embedding. Leave it out."
+            else:
+                continue
+            raise BadTextError(problem, index, name)
         return results
 
 
@@ -186,25 +174,27 @@ def checked_texts(texts: object, name: str) -> list[str]:
         texts = [texts]
     if not isinstance(texts, Iterable) or isinstance(texts, bytes | Mapping | Set):
         raise InputError(f"The {name}s must be a list of strings, not {texts!r:.60}.")
-    return [checked_text(text, f"The {name} at index {index}") for index, text in enumerate(texts)]
+    texts = list(texts)
+    for index, text in enumerate(texts):
+        if problem := problem_of(text):
+            raise BadTextError(problem, index, name)
+    return texts
 
 
-def checked_text(text: object, subject: str) -> str:
+def problem_of(text: object) -> str | None:
     if not isinstance(text, str):
-        raise InputError(f"{subject} is {text!r:.60}, and must be a string.")
-    try:
-        text[:MAX_CHARACTERS].encode()
-    except UnicodeError as error:
-        raise InputError(f"{subject} is not valid Unicode: {error}.") from None
-    return text
+        return f"is {text!r:.60}, and must be a string."
+    if half := _SURROGATE.search(text, 0, MAX_CHARACTERS):
+        return f"is not valid Unicode: it has the lone surrogate {half[0]!a}."
+    return None
 
 
-def _runs(texts: list[str]) -> Iterable[list[str]]:
+def _runs(texts: list[str], added: int) -> Iterable[list[str]]:
     run: list[str] = []
     characters = 0
     for text in texts:
         run.append(text)
-        if (characters := characters + len(text) + 1) > _CHARACTERS_AT_ONCE:
+        if (characters := characters + len(text) + added + 1) > _CHARACTERS_AT_ONCE:
             yield run
             run, characters = [], 0
     if run:

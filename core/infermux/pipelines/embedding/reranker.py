@@ -11,11 +11,10 @@ from infermux.contract.files import read_json
 from infermux.contract.model.encoders import EncoderModel
 from infermux.models.encoders.folder import has_architecture
 from infermux.pipelines.embedding.base import (
-    MAX_CHARACTERS,
     EncoderPipeline,
     OnProgress,
-    checked_text,
     checked_texts,
+    problem_of,
 )
 from infermux.pipelines.embedding.heads import (
     Head,
@@ -28,6 +27,8 @@ from infermux.pipelines.embedding.layers import Layer, sigmoid, torch_function
 from infermux.pipelines.embedding.results import Ranking
 from infermux.pipelines.embedding.templates import QWEN3_RERANKER
 from infermux.pipelines.embedding.tokens import Format
+
+MAX_QUERY_CHARACTERS = 100_000
 
 
 class Reranker(EncoderPipeline):
@@ -47,8 +48,10 @@ class Reranker(EncoderPipeline):
         A document that has more than `max_tokens` together with the query raises `ContextOverflowError`,
         unless `truncate` is set. `prompt` and `on_progress` are as for `Embedder.embed`.
         """
-        if len(checked_text(query, "The query")) > MAX_CHARACTERS:
-            raise InputError(f"The query has over {MAX_CHARACTERS:,} characters. Shorten it.")
+        if problem := problem_of(query):
+            raise InputError(f"The query {problem}")
+        if len(query) > MAX_QUERY_CHARACTERS:
+            raise InputError(f"The query has over {MAX_QUERY_CHARACTERS:,} characters. Shorten it.")
         texts = checked_texts(documents, "document")
         scores, metrics = self._run(
             texts, np.asarray, 1, query=query, prompt=prompt, truncate=truncate, on_progress=on_progress

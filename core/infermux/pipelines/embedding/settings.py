@@ -38,6 +38,8 @@ class ModelSettings:
             raise ModelError(
                 f"{model.name} sets query_expansion, which is not supported. Choose another model."
             )
+        if (name := settings.general.get("default_prompt_name")) not in (None, *settings.prompts):
+            raise ModelError(f"The default prompt of {model.name}, {name!r:.40}, is none of its prompts.")
         return settings
 
     @property

@@ -9,7 +9,7 @@ import tokenizers
 
 from infermux.contract.errors import ModelError, reraised_as
 from infermux.pipelines.embedding.tokens import Tokens, ids_of
-from infermux.text.jinja import compile_template
+from infermux.text.templates.jinja import compile_template
 
 # Characters for private use, which stand for the texts while the template is rendered.
 _QUERY, _TEXT = "\U0010fffc", "\U0010fffd"

@@ -1,0 +1,1 @@
+"""`infermux embed` and `infermux rerank`"""
