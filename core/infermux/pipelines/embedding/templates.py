@@ -9,7 +9,7 @@ import tokenizers
 
 from infermux.contract.errors import ModelError, reraised_as
 from infermux.pipelines.embedding.tokens import Tokens, ids_of
-from infermux.text.templates.jinja import compile_template
+from infermux.text.templates.jinja import render
 
 # Characters for private use, which stand for the texts while the template is rendered.
 _QUERY, _TEXT = "\U0010fffc", "\U0010fffd"
@@ -67,7 +67,7 @@ class TemplateFormat:
             {"role": role, "content": text} for role, text in ({"system": prompt} | roles).items() if text
         ]
         with reraised_as(ModelError, "The model's chat template failed"):
-            return compile_template(self._source).render({**self._variables, "messages": messages})
+            return render(self._source, {**self._variables, "messages": messages})
 
     def _ids(self, rendered: str, texts: Sequence[str], query: str) -> list[list[int]]:
         results: list[list[int]] = [[] for _ in texts]
