@@ -5,6 +5,7 @@ import pytest
 #: A need besides the features: the engine is a `DecoderEngine`.
 DECODER = "decoder"
 NOT_APPLICABLE = "not applicable"
+UNTESTED = "not tested"
 
 
 def clause(number, *needs):
@@ -13,5 +14,10 @@ def clause(number, *needs):
 
 
 def not_applicable(reason):
-    """The one way not to run a clause. Any other skip counts as a failure."""
+    """The backend does not promise this. A skip that comes neither this way nor the next is a failure."""
     pytest.skip(f"{NOT_APPLICABLE}: {reason}")
+
+
+def untested(reason):
+    """The clause applies, but could not be run, so the run is not complete."""
+    pytest.skip(f"{UNTESTED}: {reason}")

@@ -1,4 +1,6 @@
+import functools
 import os
+from contextlib import ExitStack, closing
 
 import pytest
 
@@ -6,9 +8,12 @@ import infermux
 from infermux.contract.fields import normal_key
 from infermux.loading.registry import Registry
 from infermux_conformance.checkpoint import write_checkpoint
-from infermux_conformance.clauses import not_applicable
+from infermux_conformance.clauses import not_applicable, untested
+from infermux_conformance.families import FAMILIES
+from infermux_conformance.loader import Loader, Refused, Unconverted
+from infermux_conformance.newer_families import NEWER_FAMILIES
 from infermux_conformance.plugin import FACTS
-from infermux_conformance.probes import Driver
+from infermux_conformance.variants import Variant
 
 pytest.register_assert_rewrite("infermux_conformance.subject")
 
@@ -24,7 +29,10 @@ def subject(pytestconfig, tmp_path_factory):
     if not (status := registry.status(name)).devices:
         pytest.exit(str(status), 1)
     folder = tmp_path_factory.mktemp("conformance")
-    checkpoint = write_checkpoint(folder / "checkpoint")
+    families = {None: {}} | FAMILIES | NEWER_FAMILIES
+    if (family := option("infermux_family")) not in families:
+        pytest.exit(f"The suite has no family '{family}'. It has: {', '.join(filter(None, families))}.", 1)
+    checkpoint = write_checkpoint(folder / "checkpoint", **families[family])
     (folder / "prepared").mkdir()
     (folder / "empty.toml").touch()
     backend = registry.backends[name]
@@ -44,6 +52,7 @@ def subject(pytestconfig, tmp_path_factory):
             subject = Subject(backend, settings, checkpoint)
         except infermux.InfermuxError as error:
             pytest.exit(f"{name} cannot load the suite's model. {error}", 1)
+        subject.loader = Loader(backend, settings, folder, converts=not option("infermux_model"))
         info = subject.engine.info
         pytestconfig.stash[FACTS].update(
             device=info.device, emulated=info.emulated, weights=info.weights, features=sorted(info.features)
@@ -65,10 +74,30 @@ def engine(subject):
 
 
 @pytest.fixture
-def driver(subject):
-    """On an engine of its own, so that no session holds a part of a fixed pool."""
-    if not hasattr(subject, "bare_engine"):
-        subject.bare_engine = subject.load()
-    driver = Driver(subject.bare_engine)
-    yield driver
-    driver.close_all()
+def variant(_bare_variant):
+    """The suite's model on an engine of its own, so that no session holds a part of a fixed pool."""
+    _bare_variant().start_over()
+    return _bare_variant()
+
+
+@pytest.fixture(scope="module")
+def _bare_variant(subject):
+    """Loaded only when asked for: a backend without a decoder has none."""
+    from infermux_conformance.subject import TOLERANCE
+
+    with ExitStack() as stack:
+        yield functools.cache(
+            lambda: stack.enter_context(
+                closing(Variant(subject.load(), subject.checkpoint, tolerance=TOLERANCE))
+            )
+        )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call():
+    try:
+        return (yield)
+    except Refused as error:
+        not_applicable(error)
+    except Unconverted as error:
+        untested(error)

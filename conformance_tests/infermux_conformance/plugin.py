@@ -6,11 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from infermux_conformance.clauses import NOT_APPLICABLE
+from infermux_conformance.clauses import NOT_APPLICABLE, UNTESTED
 
 _REPORT_VERSION = 1
 # A clause's tests may differ; the clause gets the first of these that any of them has.
 _OUTCOMES = ("failed", "known failure", "passed", NOT_APPLICABLE)
+# A wrong decoder fails most other clauses too, and its own say best what is wrong.
+_FIRST_LETTERS = "DH"
 #: What the suite learnt of the engine, for the report.
 FACTS = pytest.StashKey[dict]()
 
@@ -22,7 +24,10 @@ def pytest_addoption(parser):
     group.addoption("--infermux-allow-emulation", action="store_true", help="accept an emulated device")
     group.addoption("--infermux-model", type=Path, help="the suite's checkpoint in the backend's own format")
     group.addoption("--infermux-config", type=Path, help="a config file with the backend's own options")
-    group.addoption("--infermux-clause", action="append", help="run only this clause; may be repeated")
+    group.addoption(
+        "--infermux-clause", action="append", help="run only this clause or letter; may be repeated"
+    )
+    group.addoption("--infermux-family", help="use this family, such as qwen3.5-moe, for the suite's model")
     group.addoption("--infermux-known-failures", type=Path, help="a file with one clause a line")
     group.addoption("--infermux-report", type=Path, help="write the outcome of each clause as JSON")
 
@@ -38,14 +43,20 @@ class _Verdicts:
     def __init__(self, config):
         self._config = config
         self._clauses = {}
+        self._untested = {}
         self._known = _read_known_failures(config.getoption("infermux_known_failures"))
 
     def pytest_collection_modifyitems(self, items):
         wanted = {number.upper() for number in self._config.getoption("infermux_clause") or ()}
-        if unknown := (wanted | self._known.keys()) - {_number(item) for item in items}:
+        numbers = set(filter(None, map(_number, items)))
+        letters = {number[0] for number in numbers}
+        if unknown := (wanted - letters | self._known.keys()) - numbers:
             raise pytest.UsageError(f"The contract has no clause {', '.join(sorted(unknown))}.")
         if wanted:
-            items[:] = [item for item in items if _number(item) in wanted]
+            items[:] = [
+                item for item in items if _number(item) and wanted & {_number(item), _number(item)[0]}
+            ]
+        items.sort(key=lambda item: f"{_FIRST_LETTERS}{(letter := (_number(item) or '-')[0])}".index(letter))
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, item, call):
@@ -55,8 +66,10 @@ class _Verdicts:
         text = " ".join(item.function.__doc__.split())
         detail = str(call.excinfo.value) if call.excinfo else ""
         outcome = report.outcome
-        if report.skipped and detail.startswith(NOT_APPLICABLE):
+        if report.skipped and detail.startswith((NOT_APPLICABLE, UNTESTED)):
             outcome = NOT_APPLICABLE
+            if detail.startswith(UNTESTED):
+                self._untested[number] = detail
         elif report.skipped:
             report.outcome, report.longrepr, outcome = "failed", f"A skip is a failure: {detail}", "failed"
             vars(report).pop("wasxfail", None)
@@ -64,7 +77,7 @@ class _Verdicts:
             report.sections.append((f"broken clause {number}", text))
             if number in self._known and report.when == "call":
                 report.outcome, report.wasxfail, outcome = "skipped", self._known[number], "known failure"
-        report.infermux_outcome = outcome
+        report.infermux_outcome = UNTESTED if detail.startswith(UNTESTED) else outcome
         needs = item.get_closest_marker("infermux_clause").args[1:]
         entry = self._clauses.setdefault(
             number, {"clause": number, "text": text, "needs": needs, "outcome": outcome, "detail": detail}
@@ -75,8 +88,8 @@ class _Verdicts:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_report_teststatus(self, report):
-        if getattr(report, "infermux_outcome", None) == NOT_APPLICABLE:
-            return NOT_APPLICABLE, "-", NOT_APPLICABLE.upper()
+        if (outcome := getattr(report, "infermux_outcome", None)) in (NOT_APPLICABLE, UNTESTED):
+            return outcome, "-" if outcome == NOT_APPLICABLE else "?", outcome.upper()
         return None
 
     def pytest_sessionfinish(self, session):
@@ -93,14 +106,26 @@ class _Verdicts:
                 "backend": self._config.getoption("infermux_backend"),
                 **self._config.stash[FACTS],
                 "passed": session.exitstatus == pytest.ExitCode.OK,
-                "complete": not self._config.getoption("infermux_clause")
-                and not self._config.getoption("keyword"),
+                "complete": self._is_complete(session),
+                "untested": list(self._untested),
                 "clauses": list(self._clauses.values()),
             }
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(json.dumps(report, indent=2, ensure_ascii=False), encoding="utf-8")
 
+    def _is_complete(self, session):
+        narrowed = any(map(self._config.getoption, ("infermux_clause", "infermux_family", "keyword")))
+        ended = (
+            session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
+            and not session.shouldfail
+        )
+        return bool(self._clauses) and ended and not narrowed and not self._untested
+
     def pytest_terminal_summary(self, terminalreporter):
+        for number, detail in self._untested.items():
+            terminalreporter.line(f"{number} {detail:.300}")
+        if self._untested:
+            terminalreporter.line("This run is not complete.")
         for entry in self._clauses.values():
             if entry["outcome"] in ("failed", "known failure"):
                 terminalreporter.line(f"{entry['clause']} {entry['outcome']}: {entry['text']}")

@@ -5,11 +5,22 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from infermux.plugin import CacheSpec, Step
+from infermux.plugin import CacheSpec, Feature, Step
 
 
 def decoder_of(engine):
     return engine._decoding.caches.decoder
+
+
+def replays_from_snapshots(engine):
+    info = decoder_of(engine).info
+    return bool(info.state_bytes or info.ring_bytes)
+
+
+def bytes_for(info, *, tokens, caches):
+    """The `kv_cache_bytes` for so many tokens in so many caches, each with a snapshot if it takes them."""
+    copied = (info.state_bytes + info.ring_bytes) * (2 if Feature.REWIND in info.features else 1)
+    return tokens * info.cache_bytes_per_token + caches * (info.fixed_cache_bytes + copied)
 
 
 class Driver:
@@ -106,7 +117,7 @@ def dictating(engine, text):
         results = [np.array(logits) for logits in results]
         for logits in results:
             for row in logits:
-                row[next(tokens, engine.tokenizer.eos_ids[0])] += 1000
+                row[next(tokens, min(engine.tokenizer.eos_ids))] += 1000
         return results
 
     with spying(engine) as spy:

@@ -15,6 +15,8 @@ from infermux_conformance.clauses import DECODER
 
 PROMPT = "Hello world, the ferry to the island"
 OTHER_PROMPT = "the north light, the winter stone"
+#: In log-probability, for float32.
+TOLERANCE = 0.005
 _KL_LIMITS = {"float16": 0.001, "bfloat16": 0.01, "int8": 0.02, "int4": 0.5}
 # Two tokens this close in log-probability may swap when the same sums are done in another order.
 _NEAR_TIE = {True: 0.001, False: 0.15}
@@ -87,13 +89,15 @@ class Subject:
         assert actual.shape == expected.shape, what
         weights = weights or self.engine.info.weights
         if weights == "float32":
-            error = np.abs(actual - expected).max()
-            assert error < 0.005, f"{what}: log-probabilities are off by {error:.3g}, after the ids {ids}"
+            for position, error in enumerate(np.abs(actual - expected).max(axis=-1), len(ids) - len(logits)):
+                assert error < TOLERANCE, (
+                    f"{what}: at position {position}, log-probabilities are off by {error:.3g}"
+                )
         else:
             divergence = (np.exp(expected) * (expected - actual)).sum(axis=-1).mean()
             # One row is a noisy sample of the mean.
             limit = _KL_LIMITS[weights] * (1 if len(logits) >= 32 else 4)
-            assert divergence < limit, f"{what}: KL is {divergence:.3g} in {weights}, after the ids {ids}"
+            assert divergence < limit, f"{what}: KL is {divergence:.3g} in {weights}"
 
     def tokens(self, count, seed=0):
         """Ids that stay clear of the scripts."""

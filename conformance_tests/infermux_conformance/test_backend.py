@@ -13,6 +13,7 @@ import infermux
 from infermux import Feature
 from infermux_conformance.clauses import clause
 
+_LARGEST_SIDE_FILE = 2**22
 _RUNTIMES = {
     "onnxruntime",
     "openvino",
@@ -119,8 +120,16 @@ def test_honours_or_refuses_activations(subject, activations):
 def test_refuses_a_damaged_model(subject, tmp_path):
     """A truncated model gets a `ModelError`, and never the runtime's own exception."""
     model = Path(subject.settings["model"])
-    copy = Path(shutil.copytree(model if model.is_dir() else model.parent, tmp_path / "model"))
-    largest = max((path for path in copy.rglob("*") if path.is_file()), key=lambda path: path.stat().st_size)
-    largest.write_bytes(largest.read_bytes()[: largest.stat().st_size // 2])
+    if model.is_dir():
+        copy = Path(shutil.copytree(model, tmp_path / "model"))
+        damaged = max(
+            (path for path in copy.rglob("*") if path.is_file()), key=lambda path: path.stat().st_size
+        )
+    else:
+        for path in model.parent.iterdir():  # Its tokenizer may lie beside it, and so may anything else.
+            if path == model or (path.is_file() and path.stat().st_size < _LARGEST_SIDE_FILE):
+                shutil.copyfile(path, tmp_path / path.name)
+        copy = damaged = tmp_path / model.name
+    damaged.write_bytes(damaged.read_bytes()[: damaged.stat().st_size // 2])
     with pytest.raises(infermux.ModelError):
-        subject.load(model=copy if model.is_dir() else copy / model.name)
+        subject.load(model=copy)

@@ -14,7 +14,7 @@ from infermux import Feature
 from infermux.loading import machine
 from infermux_conformance.checkpoint import END, OTHER_END, WINDOW
 from infermux_conformance.clauses import DECODER, clause, not_applicable
-from infermux_conformance.probes import decoder_of, spying
+from infermux_conformance.probes import bytes_for, decoder_of, spying
 from infermux_conformance.subject import OTHER_PROMPT, PROMPT
 
 
@@ -96,7 +96,7 @@ def test_max_top_k(subject):
 def test_kv_cache_bytes(subject):
     """Where `kv_cache_bytes` is too small for all sessions, they wait or are replayed, and no reply
     changes."""
-    budget = 64 * decoder_of(subject.engine).info.cache_bytes_per_token
+    budget = bytes_for(decoder_of(subject.engine).info, tokens=64, caches=1)
     prompts = [f"{letter} {PROMPT} {OTHER_PROMPT}." for letter in "bcd"]
     with subject.load(kv_cache_bytes=budget) as engine, spying(engine) as spy, ThreadPoolExecutor() as pool:
         assert engine.info.max_num_tokens <= 64

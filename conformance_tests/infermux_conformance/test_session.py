@@ -7,9 +7,10 @@ import infermux
 from infermux import Feature, Message
 from infermux_conformance.checkpoint import END, TEMPLATE
 from infermux_conformance.clauses import DECODER, clause, not_applicable
-from infermux_conformance.probes import decoder_of, spying
+from infermux_conformance.probes import decoder_of, replays_from_snapshots, spying
 from infermux_conformance.subject import OTHER_PROMPT, PROMPT
 
+_MOST_REPLAYED = 64
 # As reasoning models' templates do, it drops the replies before the last question.
 _REWRITING = TEMPLATE.replace(
     "{{ m.content }}", "{{ '.' if m.role == 'assistant' and loop.revindex > 2 else m.content }}"
@@ -123,8 +124,8 @@ def test_control_tokens(subject, engine):
 @clause("S8", DECODER)
 def test_a_template_that_rewrites(subject, engine):
     """Where the template rewrites earlier turns, the history is a fresh render, and only its changed tail is
-    computed again."""
-    session = subject.chat(PROMPT * 2, chat_template=_REWRITING)
+    computed again. With recurrent state, that starts at the nearest snapshot."""
+    session = subject.chat(PROMPT * 8, chat_template=_REWRITING)
     unchanged = len(session.token_ids)
     session.predict(max_new_tokens=4)
     session.add_message("user", "b")
@@ -140,7 +141,9 @@ def test_a_template_that_rewrites(subject, engine):
         response = session.predict(max_new_tokens=1)
     subject.assert_greedy(ids, response)
     if _reuses(subject, Feature.REWIND):
-        assert spy.computed <= len(ids) - unchanged
+        assert spy.computed <= len(ids) - unchanged + (
+            _MOST_REPLAYED if replays_from_snapshots(engine) else 0
+        )
 
 
 @clause("S9", DECODER)
@@ -200,12 +203,13 @@ def test_rewind_by_messages(subject):
 
 @clause("S13", DECODER, Feature.FORK, Feature.REWIND)
 def test_no_recomputing(subject, engine):
-    """Adding computes nothing. After `prefill`, a clone or a rewind computes nothing again."""
+    """Adding computes nothing. After `prefill`, a clone or a rewind computes nothing again. With recurrent
+    state, a rewind replays from the nearest snapshot."""
     if not _reuses(subject, Feature.FORK):
         not_applicable("it prefills only from position zero")
     with spying(engine) as spy:
-        session = subject.session()
-        length = len(session.token_ids)
+        session = engine.create_session()
+        session.add_tokens(subject.tokens(length := 100, seed=13))
         assert spy.computed == 0
         session.prefill()
         assert spy.computed == length
@@ -214,7 +218,8 @@ def test_no_recomputing(subject, engine):
         assert spy.computed == length + 3
         clone.rewind(length - 2)
         clone.predict(max_new_tokens=1)
-        assert spy.computed == length + 4  # The last token again, for its logits.
+        replayed = spy.computed - (length + 4)  # Besides the last token, which is needed for its logits.
+        assert 0 <= replayed <= (_MOST_REPLAYED if replays_from_snapshots(engine) else 0)
 
 
 @clause("S14")

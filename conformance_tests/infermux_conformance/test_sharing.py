@@ -10,7 +10,7 @@ import infermux
 from infermux import Feature
 from infermux_conformance.adapters import write_adapter
 from infermux_conformance.clauses import DECODER, clause, not_applicable
-from infermux_conformance.probes import decoder_of, spying
+from infermux_conformance.probes import bytes_for, decoder_of, replays_from_snapshots, spying
 
 
 def _reply(engine, ids, **options):
@@ -22,7 +22,7 @@ def _reply(engine, ids, **options):
 @clause("P1", DECODER, Feature.FORK, Feature.REWIND)
 def test_prefix_hit(subject):
     """A prompt that starts as another session's did, open or closed, computes only its rest, and has the same
-    reply."""
+    reply. With recurrent state, it may replay from the nearest snapshot."""
     shared = subject.tokens(100, seed=11)
     with subject.load() as engine:
         first = engine.create_session()
@@ -32,8 +32,9 @@ def test_prefix_hit(subject):
             ids = shared + subject.tokens(5, seed)
             with spying(engine) as spy:
                 response = _reply(engine, ids)
-            # A runtime may keep whole blocks only.
-            assert 64 <= response.metrics.num_cached_tokens == len(ids) + 5 - spy.computed
+            # A runtime may keep whole blocks only. A snapshot stands where two prompts have parted before.
+            least = 0 if replays_from_snapshots(engine) and seed == 2 else 64
+            assert least <= response.metrics.num_cached_tokens == len(ids) + 5 - spy.computed
             subject.assert_greedy(ids, response)
             first.close()
 
@@ -43,7 +44,7 @@ def test_prefix_bound(subject):
     """Closed sessions leave at most `prefix_cache_bytes` behind, and with 0 nothing is shared."""
     prompts = [subject.tokens(60, seed) for seed in range(20, 25)]
     for tokens in (0, 140):
-        size = tokens * decoder_of(subject.engine).info.cache_bytes_per_token
+        size = bytes_for(decoder_of(subject.engine).info, tokens=tokens, caches=tokens // 60)
         with subject.load(prefix_cache_bytes=size) as engine:
             decoder, caches = decoder_of(engine), []
             decoder.new_cache = _recording(decoder.new_cache, caches)

@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 
 import infermux
-from infermux_conformance import variants
+from infermux_conformance import checks, variants
 from infermux_conformance.checkpoint import WINDOW, write_checkpoint
 from infermux_conformance.families import COVERING, FAMILIES
 
@@ -27,12 +27,12 @@ def test_family(tmp_path, backend, weights, family):
     )
     with closing(variants.Variant(engine, checkpoint)) as variant:
         assert variant.most_tokens >= WINDOW, "the checks would stop short"
-        variants.check_positions(variant)
-        variants.check_forks_and_rewinds(variant)
-        variants.check_together(variant, {}, {}, {})
+        checks.check_positions(variant)
+        checks.check_forks_and_rewinds(variant)
+        checks.check_together(variant, {}, {}, {})
         if "phi4" in family:
-            variants.check_long_context(variant)
+            checks.check_long_context(variant)
         if "smolvlm" in family:
-            variants.check_embeddings(variant)
+            checks.check_embeddings(variant)
         if ranks:
-            variants.check_adapters(variant)
+            checks.check_adapters(variant)

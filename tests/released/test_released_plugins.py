@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import infermux
-from infermux_conformance import variants
+from infermux_conformance import checks, variants
 from infermux_conformance.checkpoint import write_checkpoint
 from infermux_conformance.families import COVERING, FAMILIES
 from infermux_conformance.newer_families import NEWER_FAMILIES
@@ -67,6 +67,6 @@ def test_int8_with_adapters_and_images(tmp_path, backend):
     )
     with closing(variants.Variant(engine, checkpoint)) as variant:
         assert engine.info.weights == "int8"
-        variants.check_forks_and_rewinds(variant)
-        variants.check_embeddings(variant)
-        variants.check_adapters(variant)
+        checks.check_forks_and_rewinds(variant)
+        checks.check_embeddings(variant)
+        checks.check_adapters(variant)

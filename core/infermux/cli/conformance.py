@@ -28,7 +28,15 @@ def conformance(
         ),
     ] = None,
     config: Annotated[Path | None, typer.Option(help="A TOML file with the backend's own options.")] = None,
-    clause: Annotated[list[str] | None, typer.Option(help="Run only this clause; may be repeated.")] = None,
+    clause: Annotated[
+        list[str] | None, typer.Option(help="Run only this clause, or all of this letter; may be repeated.")
+    ] = None,
+    family: Annotated[
+        str | None, typer.Option(help="Use this family, such as qwen3.5-moe, for the suite's model.")
+    ] = None,
+    exit_first: Annotated[
+        bool, typer.Option("--exit-first", "-x", help="Stop at the first failure.")
+    ] = False,
     known_failures: Annotated[Path | None, typer.Option(help="A file with one clause a line.")] = None,
     report: Annotated[Path | None, typer.Option(help="Write each clause's outcome as JSON.")] = None,
 ) -> None:
@@ -41,6 +49,8 @@ def conformance(
     options = [f"--infermux-backend={name}", *(f"--infermux-clause={number}" for number in clause or ())]
     options += [f"--infermux-{key}={path.absolute()}" for key, path in paths.items() if path]
     options += [f"--infermux-device={device}"] if device else []
+    options += [f"--infermux-family={family}"] if family else []
+    options += ["--exitfirst"] if exit_first else []
     options += ["--infermux-allow-emulation"] if allow_emulation else []
     # In an empty folder with empty settings, so that no project's own pytest set-up takes part.
     with tempfile.TemporaryDirectory() as folder:
