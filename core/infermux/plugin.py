@@ -93,6 +93,7 @@ from infermux.models.conversion import (
     require_weights,
 )
 from infermux.models.encoders.conversion import convert_encoder, read_encoder
+from infermux.models.export_advice import export_advice
 from infermux.models.families.blocks import AttentionWidths, read_widths, read_windows
 from infermux.models.gguf.opening import gguf_weights
 from infermux.models.quantize import Quantized, pack_nibbles, quantize_int4, quantize_int8, to_float16
@@ -217,6 +218,7 @@ __all__ = [
     "choose_kv_cache_type",
     "convert_checkpoint",
     "convert_encoder",
+    "export_advice",
     "gguf_weights",
     "hadamard",
     "hookimpl",

@@ -12,6 +12,7 @@ from infermux.plugin import (
     Engine,
     Graph,
     LoadRequest,
+    export_advice,
     require_convertible,
 )
 from infermux_onnxruntime.devices.distributions import describe_clash
@@ -41,8 +42,7 @@ class OnnxRuntimeBackend(Backend):
         return [clash] if (clash := describe_clash()) else []
 
     def check_checkpoint(self, name: str, config: Mapping[str, Any]) -> None:
-        export = f"optimum-cli export onnx -m {name} --task text-generation-with-past OUT"
-        require_convertible(name, config, f"Export it, and load the folder OUT: {export}")
+        require_convertible(name, config, export_advice(name, config, "onnx"))
 
     def convert(self, request: LoadRequest) -> Path:
         from infermux_onnxruntime.convert.converter import convert

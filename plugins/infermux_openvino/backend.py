@@ -12,6 +12,7 @@ from infermux.plugin import (
     Engine,
     Graph,
     LoadRequest,
+    export_advice,
     require_convertible,
 )
 from infermux_openvino.options import OpenVINOOptions
@@ -40,8 +41,7 @@ class OpenVINOBackend(Backend):
         return why_missing(device)
 
     def check_checkpoint(self, name: str, config: Mapping[str, Any]) -> None:
-        export = f"optimum-cli export openvino -m {name} --task text-generation-with-past OUT"
-        require_convertible(name, config, f"Export it, and load the folder OUT: {export}")
+        require_convertible(name, config, export_advice(name, config, "openvino"))
 
     def convert(self, request: LoadRequest) -> Path:
         from infermux_openvino.convert.converter import convert

@@ -131,3 +131,20 @@ def test_oversized_input_is_refused_without_tokenizing(checkpoint):
         engine.tokenizer.encode = None
         with pytest.raises(infermux.ContextOverflowError):
             engine.create_session().add_message("user", "b" * 50_000_000)
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", "openvino"])
+@pytest.mark.parametrize(
+    ("changes", "advice"),
+    [
+        ({"model_type": "granitemoehybrid", "hidden_act": "mish"}, "Choose another model"),
+        ({"model_type": "rwkv7"}, "install a plugin"),
+        ({"quantization_config": {"bits": 4}}, "that it was quantised from"),
+        ({"model_type": "bert", "architectures": ["BertModel"]}, "load_embedder"),
+    ],
+)
+def test_an_export_is_advised_only_where_it_works(model, backend, changes, advice):
+    edit(model / "config.json", **changes)
+    with pytest.raises(infermux.ModelError, match=advice) as refusal:
+        infermux.load(model, backend=backend)
+    assert "optimum-cli" not in str(refusal.value)
