@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from infermux.plugin import (
-    DENSE_OPERATIONS,
+    ALL_OPERATIONS,
     Backend,
     Device,
     Encoder,
@@ -21,7 +21,7 @@ from infermux_openvino.options import OpenVINOOptions
 class OpenVINOBackend(Backend):
     name = "openvino"
     api_version = (1, 1)
-    operations = DENSE_OPERATIONS
+    operations = ALL_OPERATIONS
     formats = ("openvino", "safetensors", "gguf")
     options = OpenVINOOptions
     install_hint = 'pip install "openvino>=2026.4"'

@@ -15,7 +15,8 @@ from infermux_openvino.convert.converter import MODEL_FILE, convert
 from infermux_openvino.decode.blocks import block_memory
 from infermux_openvino.decode.inputs import foreign_inputs
 from infermux_openvino.decode.npu import NpuDecoder
-from infermux_openvino.decode.paged import PagedDecoder, page_model
+from infermux_openvino.decode.paged import PagedDecoder
+from infermux_openvino.decode.paging import page_model
 from infermux_openvino.decode.rows import add_rows_input
 from infermux_openvino.decode.stateful import StatefulDecoder
 from infermux_openvino.devices.compiling import compile_model
@@ -67,10 +68,12 @@ def _read_decoder(path: Path) -> ov.Model:
 
 
 def _paged_decoder(model: ov.Model, weights: str, request: LoadRequest) -> PagedDecoder:
-    page_model(model)
+    config = request.model.read_json("config.json")
+    window = (config.get("text_config") or config).get("max_position_embeddings")
+    rings = page_model(model, request.settings.max_num_tokens or window or 0)
     add_rows_input(model)
     compiled = compile_model(shared_core(), model, weights, request)
-    decoder = PagedDecoder(compiled, weights, block_memory(request.device), request.kv_cache_bytes)
+    decoder = PagedDecoder(compiled, weights, rings, block_memory(request.device), request.kv_cache_bytes)
     # Some devices and head sizes have no paged kernel, which shows only when it first runs.
     cache = decoder.new_cache(CacheSpec(max_tokens=1))
     decoder.forward([Step(cache=cache, tokens=[0], logit_rows=1)])

@@ -59,9 +59,9 @@ def _weights(model: ov.Model) -> str:
 
 
 def _for_file(request: LoadRequest, path: Path) -> LoadRequest:
-    """Each file has its own entry in the store, and `activation_data_type` is for the decoder alone."""
+    """Each file has its own entry in the store, and the settings of types are for the decoder alone."""
     return attrs.evolve(
         request,
         model=attrs.evolve(request.model, fingerprint=f"{request.model.fingerprint}:{path}"),
-        settings=attrs.evolve(request.settings, activation_data_type="default"),
+        settings=attrs.evolve(request.settings, activation_data_type="default", kv_cache_type="default"),
     )

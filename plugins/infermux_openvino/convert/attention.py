@@ -3,8 +3,9 @@
 import numpy as np
 
 from infermux.plugin import Attention, Floats, Norm, require_handled
+from infermux_openvino.convert.state import Variables
 from infermux_openvino.decode.inputs import LONG_CONTEXT, parameter
-from infermux_openvino.runtime import ops, ov
+from infermux_openvino.runtime import NodeFactory, ops, ov
 
 _HANDLED = {"layer", "heads", "kv_heads", "head_size", "scale", "window", "query_norm", "key_norm"}
 _HANDLED |= {"rope_frequencies", "rotary_size", "rope_scale", "long_rope_frequencies"}
@@ -26,32 +27,44 @@ class AttentionLayers:
     def __init__(self, ids: ov.Node) -> None:
         self._mask = parameter("attention_mask", [-1, -1], np.int64)
         self.positions = parameter("position_ids", [-1, -1], np.int64)
-        self._beams = parameter("beam_idx", [-1], np.int32)
+        self.variables = Variables(ids)
         self._long: ov.Node | None = None
         self._ids = ids
-        self._batch = ops.gather(ops.shape_of(ids), [0], 0)
         self._waves: dict[object, tuple[ov.Node, ov.Node]] = {}
         self._biases: dict[int | None, ov.Node] = {}
-        self.parameters = [self._mask, self.positions, self._beams]
-        self.sinks: list[ov.Node] = []
+        self.parameters = [self._mask, self.positions, self.variables.beams]
+        self._cached: dict[int, tuple[ov.Node, ov.Node]] = {}  # Each layer's keys and values.
         #: Each layer's, or 0 where it has none.
         self.windows: list[int] = []
 
-    def attend(self, qkv: ov.Output, attention: Attention) -> ov.Output:
+    def attend(self, qkv: ov.Output, attention: Attention, sinks: Floats | None = None) -> ov.Output:
         require_handled(attention, _HANDLED, "openvino")
         self.windows.append(attention.window or 0)
         size, counts = attention.head_size, [attention.heads, attention.kv_heads, attention.kv_heads]
         parts = ops.variadic_split(qkv, -1, [count * size for count in counts]).outputs()
         norms = (attention.query_norm, attention.key_norm, None)
         queries, keys, values = map(split_heads, parts, counts, norms)
-        mixed = ops.scaled_dot_product_attention(
-            self._rotate(queries, attention),
+        self._cached[attention.layer] = (
             self._remember(self._rotate(keys, attention), "key", attention),
             self._remember(values, "value", attention),
+        )
+        return self._mix(queries, attention, sinks)
+
+    def attend_again(self, queries: ov.Output, attention: Attention) -> ov.Output:
+        require_handled(attention, _HANDLED, "openvino")
+        return self._mix(split_heads(queries, attention.heads, attention.query_norm), attention, None)
+
+    def _mix(self, queries: ov.Node, attention: Attention, sinks: Floats | None) -> ov.Output:
+        inputs = [
+            self._rotate(queries, attention),
+            *(_for_each_query(whole, attention) for whole in self._cached[attention.layer]),
             self._bias(attention.window),
             ops.constant(np.float32(attention.scale)),
-        )
-        width = attention.heads * size
+            *([] if sinks is None else [ops.constant(sinks.reshape(1, -1, 1, 1))]),
+        ]
+        # The plain constructor takes no sinks.
+        mixed = NodeFactory("opset13").create("ScaledDotProductAttention", inputs, {"causal": False})
+        width = attention.heads * attention.head_size
         return ops.reshape(ops.transpose(mixed, [0, 2, 1, 3]), [0, 0, width], special_zero=True).output(0)
 
     def _rotate(self, x: ov.Node, attention: Attention) -> ov.Node:
@@ -89,20 +102,11 @@ class AttentionLayers:
         return ops.unsqueeze(cos, 1), ops.unsqueeze(sin, 1)
 
     def _remember(self, new: ov.Node, kind: str, attention: Attention) -> ov.Node:
-        """Append to the layer's state, and give all of it with a copy of each head for its queries."""
-        kv_heads, size = attention.kv_heads, attention.head_size
-        info = ov.op.util.VariableInfo()
-        info.variable_id = f"past_key_values.{attention.layer}.{kind}present.{attention.layer}.{kind}"
-        info.data_shape, info.data_type = ov.PartialShape([-1, kv_heads, -1, size]), ov.Type.f32
-        variable = ov.op.util.Variable(info)
-        empty = ops.broadcast(np.float32(0), ops.concat([self._batch, _integers(kv_heads, 0, size)], 0))
-        whole = ops.concat([ops.gather(ops.read_value(empty, variable), self._beams, 0), new], 2)
-        self.sinks.append(ops.assign(whole, variable))
-        if kv_heads == attention.heads:
-            return whole
-        group = _integers(1, 1, attention.heads // kv_heads, 1, 1)
-        copies = ops.broadcast(ops.unsqueeze(whole, 2), group, broadcast_spec="BIDIRECTIONAL")
-        return ops.reshape(copies, [0, attention.heads, -1, size], special_zero=True)
+        """Append to the layer's state, and give all of it."""
+        name = f"past_key_values.{attention.layer}.{kind}present.{attention.layer}.{kind}"
+        whole = ops.concat([self.variables.read(name, [attention.kv_heads, -1, attention.head_size]), new], 2)
+        self.variables.write(name, whole)
+        return whole
 
     def _bias(self, window: int | None) -> ov.Node:
         """`[batch, 1, tokens, all tokens]`: 0 where a token may look, and very low elsewhere."""
@@ -127,13 +131,18 @@ def split_heads(x: ov.Output, count: int, norm: Norm | None) -> ov.Node:
     return ops.transpose(normalize(heads, norm) if norm else heads, [0, 2, 1, 3])
 
 
+def _for_each_query(heads: ov.Node, attention: Attention) -> ov.Node:
+    """A copy of each key or value head for each query head that shares it."""
+    if attention.kv_heads == attention.heads:
+        return heads
+    group = np.array([1, 1, attention.heads // attention.kv_heads, 1, 1], np.int64)
+    copies = ops.broadcast(ops.unsqueeze(heads, 2), group, broadcast_spec="BIDIRECTIONAL")
+    return ops.reshape(copies, [0, attention.heads, -1, attention.head_size], special_zero=True)
+
+
 def _part(heads: ov.Node, start: int, stop: int) -> ov.Node:
     return ops.slice(heads, [start], [stop], [1], [3])
 
 
 def _for_both_halves(frequencies: Floats) -> ov.Node:
     return ops.constant(np.tile(frequencies, 2)[None, None])
-
-
-def _integers(*values: int) -> ov.Node:
-    return ops.constant(np.array(values, np.int64))

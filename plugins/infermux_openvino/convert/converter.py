@@ -5,6 +5,7 @@ from pathlib import Path
 from infermux.plugin import Architecture, LoadRequest, ModelError, convert_checkpoint
 from infermux_openvino.convert.matrices import MatrixStore
 from infermux_openvino.convert.operations import build_model
+from infermux_openvino.convert.weight_file import WeightFile
 from infermux_openvino.devices.precision import require_precision
 from infermux_openvino.runtime import ov
 
@@ -17,7 +18,9 @@ def convert(request: LoadRequest) -> Path:
     require_precision(request, weights)
 
     def write(architecture: Architecture, folder: Path) -> None:
-        save_model(build_model(architecture, MatrixStore(weights, for_npu=for_npu)), folder)
+        file = WeightFile(folder)
+        save_model(build_model(architecture, MatrixStore(weights, for_npu=for_npu), file), folder)
+        file.merge(folder / MODEL_FILE)
 
     return convert_checkpoint(request, {"weights": weights, "runtime": ov.__version__}, write)
 

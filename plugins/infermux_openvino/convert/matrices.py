@@ -30,8 +30,8 @@ class MatrixStore:
     """Makes each matrix's node once."""
 
     def __init__(self, weights: str, *, for_npu: bool) -> None:
-        self._weights = weights
-        self._for_npu = for_npu
+        self.weights = weights
+        self.for_npu = for_npu
         self.spreads = weights.startswith("int") and not for_npu
         self._made: dict[str, tuple[ov.Node, bool]] = {}
         self._int8: dict[str, Quantized] = {}
@@ -48,12 +48,12 @@ class MatrixStore:
         return [_int8_node(quantized, rows) for rows in (slice(half), slice(half, None))] if quantized else []
 
     def _make(self, matrix: Matrix, few_rows: bool) -> tuple[ov.Node, bool]:
-        if self._for_npu:
-            return _npu_matrix_node(matrix, self._weights), False
+        if self.for_npu:
+            return _npu_matrix_node(matrix, self.weights), False
         if not self.spreads:
-            return _float_node(matrix.load(), self._weights), False
+            return _float_node(matrix.load(), self.weights), False
         group_size = math.gcd(matrix.shape[1], _GROUP_SIZE)
-        if self._weights == "int4" and not matrix.sensitive and group_size >= _SMALLEST_GROUP:
+        if self.weights == "int4" and not matrix.sensitive and group_size >= _SMALLEST_GROUP:
             return _int4_node(matrix.load(), group_size), False
         values = matrix.load()
         is_spread = few_rows or has_outliers(values)

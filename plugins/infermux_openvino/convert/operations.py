@@ -11,19 +11,28 @@ from infermux.plugin import (
     Activation,
     Architecture,
     Attention,
+    Convolution,
+    DeltaRule,
+    Experts,
+    Floats,
     Function,
     LayerNorm,
     Linear,
     Matrix,
     Norm,
+    SelectiveScan,
+    UnsupportedFeatureError,
     require_handled,
 )
 from infermux_openvino.convert.attention import AttentionLayers, normalize
+from infermux_openvino.convert.experts import ExpertLayers
 from infermux_openvino.convert.matrices import MatrixStore
+from infermux_openvino.convert.recurrence import RecurrentLayers
 from infermux_openvino.convert.spreading import IS_SPREAD, spread
+from infermux_openvino.convert.weight_file import WeightFile
 from infermux_openvino.decode.adapters import MASK, adapter_parameters, adapter_product
 from infermux_openvino.decode.inputs import REPLACED, REPLACEMENTS, ROWS, parameter
-from infermux_openvino.decode.paged import note_windows
+from infermux_openvino.decode.paging import note_windows
 from infermux_openvino.decode.rows import flatten, pick_rows
 from infermux_openvino.runtime import ops, ov
 
@@ -37,12 +46,13 @@ _FUNCTIONS: dict[Function, Callable[[ov.Output], ov.Node]] = {
 }
 
 
-def build_model(architecture: Architecture, store: MatrixStore) -> ov.Model:
-    operations = OpenVINOOperations(store)
+def build_model(architecture: Architecture, store: MatrixStore, file: WeightFile) -> ov.Model:
+    operations = _DecoderOperations(store, file)
     logits = architecture.build(operations)
     logits.get_tensor().set_names({"logits"})
     layers = operations.layers
-    model = ov.Model([ops.result(logits)], layers.sinks, operations.parameters + layers.parameters, "decoder")
+    parameters = operations.parameters + layers.parameters + file.parameters
+    model = ov.Model([ops.result(logits)], layers.variables.sinks, parameters, "decoder")
     note_windows(model, layers.windows)
     if store.spreads:
         model.set_rt_info(True, IS_SPREAD)
@@ -125,9 +135,17 @@ class OpenVINOOperations:
         return ops.concat(list(parts), 2).output(0)
 
     def grouped_norm(self, x: ov.Output, norm: Norm, width: int) -> ov.Output:
-        size = len(norm.weight)
-        groups = ops.reshape(x, [0, 0, width // size, size], special_zero=True).output(0)
-        return ops.reshape(normalize(groups, norm), [0, 0, width], special_zero=True).output(0)
+        return _joined(normalize(_grouped(x, len(norm.weight), width), norm), width)
+
+    def weigh(self, x: ov.Output, weights: Floats) -> ov.Output:
+        return ops.multiply(x, weights[None, None]).output(0)
+
+    def multiply_groups(self, x: ov.Output, factors: ov.Output, size: int, width: int) -> ov.Output:
+        return _joined(self.multiply(_grouped(x, size, width), _grouped(factors, 1, width // size)), width)
+
+    def grouped_columns(self, x: ov.Output, start: int, stop: int, size: int, width: int) -> ov.Output:
+        kept = ops.slice(_grouped(x, size, width), [start], [stop], [1], [3]).output(0)
+        return _joined(kept, width // size * (stop - start))
 
     def layer_norm(self, x: ov.Output, norm: LayerNorm) -> ov.Output:
         normal = ops.mvn(x, [2], True, norm.epsilon, "inside_sqrt")
@@ -148,3 +166,53 @@ class OpenVINOOperations:
         self.parameters += [down, up]
         mask = ops.gather(self._adapter_mask, self._rows, 0) if self._rows_are_picked else self._adapter_mask
         return adapter_product(x, down, up, mask)
+
+
+class _DecoderOperations(OpenVINOOperations):
+    """With those that an encoder has no use for."""
+
+    def __init__(self, store: MatrixStore, file: WeightFile) -> None:
+        super().__init__(store)
+        self._recurrent = RecurrentLayers(self.layers.variables)
+        self._experts = ExpertLayers(store.weights, file)
+
+    def sink_attention(self, qkv: ov.Output, attention: Attention, sinks: Floats) -> ov.Output:
+        self._refuse_on_npu("sink_attention")
+        return self.layers.attend(qkv, attention, sinks)
+
+    def shared_attention(self, queries: ov.Output, attention: Attention) -> ov.Output:
+        self._refuse_on_npu("shared_attention")
+        return self.layers.attend_again(queries, attention)
+
+    def convolution(self, x: ov.Output, convolution: Convolution) -> ov.Output:
+        self._refuse_on_npu("convolution")
+        return self._recurrent.convolve(x, convolution)
+
+    def delta_rule(
+        self, qkv: ov.Output, steps: ov.Output, strengths: ov.Output, rule: DeltaRule
+    ) -> ov.Output:
+        self._refuse_on_npu("delta_rule")
+        return self._recurrent.delta_rule(qkv, steps, strengths, rule)
+
+    def selective_scan(self, xbc: ov.Output, steps: ov.Output, scan: SelectiveScan) -> ov.Output:
+        self._refuse_on_npu("selective_scan")
+        return self._recurrent.scan(xbc, steps, scan)
+
+    def experts(self, x: ov.Output, scores: ov.Output, experts: Experts) -> ov.Output:
+        self._refuse_on_npu("experts")
+        return self._experts.mix(x, scores, experts)
+
+    def _refuse_on_npu(self, operation: str) -> None:
+        if self._store.for_npu:
+            raise UnsupportedFeatureError(
+                f"This model needs the operation {operation}, which openvino lacks on an NPU. "
+                "Use another device."
+            )
+
+
+def _grouped(x: ov.Output, size: int, width: int) -> ov.Output:
+    return ops.reshape(x, [0, 0, width // size, size], special_zero=True).output(0)
+
+
+def _joined(groups: ov.Output, width: int) -> ov.Output:
+    return ops.reshape(groups, [0, 0, width], special_zero=True).output(0)

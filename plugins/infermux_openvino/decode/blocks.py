@@ -21,6 +21,8 @@ class BlockMemory(Protocol):
     def copy(self, source: Any, start: int, target: Any, target_start: int, count: int) -> None:
         """Copy `count` blocks."""
 
+    def clear(self, tensor: Any, block: int) -> None: ...
+
 
 def block_memory(device: Device) -> BlockMemory:
     if device.kind == "cpu":
@@ -40,6 +42,9 @@ class HostMemory:
     def copy(self, source: ov.Tensor, start: int, target: ov.Tensor, target_start: int, count: int) -> None:
         target.data[target_start : target_start + count] = source.data[start : start + count]
 
+    def clear(self, tensor: ov.Tensor, block: int) -> None:
+        tensor.data[block] = 0
+
 
 class RemoteMemory:
     """A GPU's. Host tensors would be copied to it at every step."""
@@ -56,6 +61,11 @@ class RemoteMemory:
         self, source: ov.RemoteTensor, start: int, target: ov.RemoteTensor, target_start: int, count: int
     ) -> None:
         _view(target, target_start, count).copy_from(_view(source, start, count))
+
+    def clear(self, tensor: ov.RemoteTensor, block: int) -> None:
+        zeros = ov.Tensor(tensor.get_element_type(), [1, *list(tensor.get_shape())[1:]])
+        zeros.data[:] = 0
+        _view(tensor, block, 1).copy_from(zeros)
 
 
 def _view(tensor: ov.RemoteTensor, start: int, count: int) -> ov.RemoteTensor:

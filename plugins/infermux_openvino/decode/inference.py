@@ -46,7 +46,7 @@ class Runner:
             logits = logits[np.array(rows) - sum(len(step.tokens) for step in steps)]
         return logits
 
-    def run_again(self, **changes: int) -> Floats:
+    def run_again(self, changes: Mapping[str, int]) -> Floats:
         """The last run, which was of one token, with other values for these inputs."""
         for name, value in changes.items():
             self._cells[name][0] = value

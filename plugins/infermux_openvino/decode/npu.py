@@ -68,6 +68,7 @@ class NpuDecoder(Decoder[NpuCache]):
         self.info = DecoderInfo(
             vocab_size=ports.vocab_size,
             weights=weights,
+            cache_type="float16",
             cache_bytes_per_token=bytes_per_token,
             capacity=wanted,
             max_step_tokens=capacity,
@@ -112,7 +113,7 @@ def _require_compilable(model: ov.Model, layout: StateLayout, request: LoadReque
             raise UnsupportedFeatureError(
                 f"{request.model.name} needs {need} here, which openvino lacks on an NPU. Use another device."
             )
-    if not layout.is_all_tokens or len(set(layout.axes.values())) != 1:
+    if layout.state_values or len(set(layout.axes.values())) != 1:
         raise UnsupportedFeatureError(
             f"{request.model.name} has state other than keys and values of one layout, which openvino "
             "cannot keep on an NPU. Use another device."

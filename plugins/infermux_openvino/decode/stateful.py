@@ -1,6 +1,6 @@
 """The decoder for models and devices that cannot page: each sequence is the state of its own request."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Self
 
@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from infermux.plugin import Cache, CacheSpec, Decoder, DecoderInfo, Feature, Floats, Step
 from infermux_openvino.decode.inference import Ports, Runner
-from infermux_openvino.runtime import ov
+from infermux_openvino.runtime import ov, type_name
 
 
 class StateLayout:
@@ -20,8 +20,11 @@ class StateLayout:
         }
         #: The axes of the batch and the tokens, which keys and values leave open.
         self.axes = {name: (axes[0], axes[1]) for name, axes in open_axes.items() if len(axes) == 2}
-        #: False where there is other state, such as a recurrent layer's, which cannot be cut.
-        self.is_all_tokens = len(self.axes) == len(shapes)
+        #: In the other variables, which are those of recurrent layers.
+        self.state_values: int = sum(
+            prod(size.get_length() for size in shapes[name] if size.is_static)
+            for name in shapes.keys() - self.axes.keys()
+        )
         self.values_per_token: int = sum(
             prod(size.get_length() for size in shapes[name] if size.is_static) for name in self.axes
         )
@@ -48,21 +51,34 @@ class StatefulCache(Cache):
 
     def fork(self) -> Self:
         twin = type(self)(self._ports, self._token_axes, self.spec)
-        twin._take_state(self, self.length)
+        if self.length:
+            twin._take(self._read(self.length) | self.snapshot(), self.length)
         return twin
 
     def truncate(self, length: int) -> int:
-        self._take_state(self, length)
+        self._take(self._read(length), length)
         return length
+
+    def snapshot(self) -> dict[str, Floats]:
+        variables = self.runner.request.query_state()
+        return {v.name: np.array(v.state.data) for v in variables if v.name not in self._token_axes}
+
+    def restore(self, snapshot: Mapping[str, Floats], length: int) -> None:
+        self._take({**self._read(length), **snapshot}, length)
 
     def close(self) -> None:
         del self.runner, self._ports
 
-    def _take_state(self, source: "StatefulCache", length: int) -> None:
-        states = {state.name: state for state in source.runner.request.query_state()}
-        for state in self.runner.request.query_state():
-            kept = np.take(states[state.name].state.data, range(length), axis=self._token_axes[state.name])
-            state.state = ov.Tensor(kept)
+    def _read(self, length: int) -> dict[str, Floats]:
+        """The keys and values of the first `length` tokens."""
+        variables, axes = self.runner.request.query_state(), self._token_axes
+        return {
+            v.name: np.take(v.state.data, range(length), axes[v.name]) for v in variables if v.name in axes
+        }
+
+    def _take(self, values: Mapping[str, Floats], length: int) -> None:
+        for variable in self.runner.request.query_state():
+            variable.state = ov.Tensor(values[variable.name])
         self.length = length
 
 
@@ -71,12 +87,14 @@ class StatefulDecoder(Decoder[StatefulCache]):
         self._ports = Ports(compiled)
         layout = StateLayout(model)
         self._token_axes = {name: token_axis for name, (_, token_axis) in layout.axes.items()}
-        can_cut = [Feature.FORK, Feature.REWIND] if layout.is_all_tokens else []  # Or it is replayed.
+        cache_type = compiled.get_property("KV_CACHE_PRECISION")
         self.info = DecoderInfo(
             vocab_size=self._ports.vocab_size,
             weights=weights,
-            cache_bytes_per_token=layout.values_per_token * compiled.get_property("KV_CACHE_PRECISION").size,
-            features={Feature.MULTI_ROW_LOGITS, *can_cut, *self._ports.features},
+            cache_type=type_name(cache_type),
+            cache_bytes_per_token=layout.values_per_token * cache_type.size,
+            state_bytes=layout.state_values * ov.Type.f32.size,
+            features={Feature.FORK, Feature.REWIND, Feature.MULTI_ROW_LOGITS, *self._ports.features},
         )
 
     def new_cache(self, spec: CacheSpec) -> StatefulCache:

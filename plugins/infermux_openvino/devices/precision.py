@@ -4,23 +4,28 @@ from collections import Counter
 from math import prod
 from typing import Any
 
-from infermux.plugin import Device, LoadRequest, UnsupportedFeatureError, require_activations
+from infermux.plugin import (
+    Device,
+    LoadRequest,
+    UnsupportedFeatureError,
+    choose_kv_cache_type,
+    require_activations,
+)
 from infermux_openvino.convert.spreading import IS_SPREAD
 from infermux_openvino.devices.discovery import find_devices
-from infermux_openvino.runtime import ov, shared_core
+from infermux_openvino.runtime import ov, shared_core, type_name
 
-_TYPE_NAMES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16", "i8": "int8", "u8": "int8"}
-_TYPE_NAMES |= {"i4": "int4", "u4": "int4", "nf4": "int4"}
 _PRECISION = "INFERENCE_PRECISION_HINT"
 _ACTIVATION_GROUP = "DYNAMIC_QUANTIZATION_GROUP_SIZE"
+_RECURRENCES = ("GatedDeltaNet", "SelectiveSSM", "Loop")
+_CACHE_TYPES = {"float32": ov.Type.f32, "float16": ov.Type.f16, "int8": ov.Type.u8}
 
 
 def weights_of(model: ov.Model) -> str:
     sizes: Counter[str] = Counter()
     for node in model.get_ops():
         if node.get_type_name() == "Constant" and len(node.shape) > 1:
-            name = node.get_element_type().get_type_name()
-            sizes[_TYPE_NAMES.get(name, name)] += prod(node.shape)
+            sizes[type_name(node.get_element_type())] += prod(node.shape)
     # An int4 model keeps some matrices, often the largest, at 8 bits.
     return "int4" if sizes["int4"] else max(sizes, key=sizes.__getitem__)
 
@@ -46,16 +51,28 @@ def require_precision(request: LoadRequest, weights: str) -> None:
 def precision_properties(request: LoadRequest, model: ov.Model, weights: str) -> dict[str, Any]:
     if request.device.kind == "npu":  # It has no choice.
         return {}
+    cache = {"KV_CACHE_PRECISION": _CACHE_TYPES[_cache_type(request, weights)]}
     if weights == "float32":
-        exact = {_PRECISION: ov.Type.f32, "KV_CACHE_PRECISION": ov.Type.f32, _ACTIVATION_GROUP: 0}
+        exact = cache | {_PRECISION: ov.Type.f32, _ACTIVATION_GROUP: 0}
         return exact | {"EXECUTION_MODE_HINT": ov.properties.hint.ExecutionMode.ACCURACY}
-    # The default cache of 8 bits loses accuracy, and is no faster.
-    return {"KV_CACHE_PRECISION": ov.Type.f16} | {
-        "default": _default_arithmetic(request.device, model, weights),
+    # bfloat16 would override the cache's type, and round away the slow decay of a recurrent state.
+    needs_float32 = request.settings.kv_cache_type in ("float32", "float16") or _is_recurrent(model)
+    base = {_PRECISION: ov.Type.f32} if needs_float32 and request.device.kind == "cpu" else {}
+    arithmetic = {
+        "default": base | _default_arithmetic(request.device, model, weights),
         "float32": {_PRECISION: ov.Type.f32, _ACTIVATION_GROUP: 0},
         "float16": {_PRECISION: ov.Type.f16, _ACTIVATION_GROUP: 0},
         "int8": {_PRECISION: ov.Type.f32, _ACTIVATION_GROUP: 32},
-    }[request.settings.activation_data_type]
+    }
+    return cache | arithmetic[request.settings.activation_data_type]
+
+
+def _cache_type(request: LoadRequest, weights: str) -> str:
+    """OpenVINO's own default of 8 bits loses accuracy, and is no faster."""
+    default = "float32" if weights == "float32" else "float16"
+    return choose_kv_cache_type(
+        request, (default, *_CACHE_TYPES) if request.device.kind == "cpu" else (default,)
+    )
 
 
 def _default_arithmetic(device: Device, model: ov.Model, weights: str) -> dict[str, Any]:
@@ -69,6 +86,10 @@ def _default_arithmetic(device: Device, model: ov.Model, weights: str) -> dict[s
     if weights == "int8" and model.has_rt_info(IS_SPREAD):
         return {_PRECISION: ov.Type.f32, _ACTIVATION_GROUP: 64}
     return {_PRECISION: ov.Type.f32} if weights == "float16" else {}
+
+
+def _is_recurrent(model: ov.Model) -> bool:
+    return any(node.get_type_name().endswith(_RECURRENCES) for node in model.get_ops())
 
 
 def _has_float16(device: Device) -> bool:
