@@ -34,7 +34,7 @@ def replicas_that_have_answered():
     return {
         next(line for line in lines if line.startswith("infermux_queue_seconds_created"))
         for lines in scrapes
-        if any(line.startswith('infermux_tokens_total{kind="generated"}') for line in lines)
+        if any(line.startswith('infermux_tokens_total{kind="generated"') for line in lines)
     }
 
 
@@ -51,7 +51,12 @@ try:
     except openai.AuthenticationError:
         print("A wrong key was refused.")
 
-    names = [actor for actor in ray.util.list_named_actors(True) if "SERVE_REPLICA" in actor["name"]]
+    first = client.responses.create(model="tiny", input="Hello world", max_output_tokens=2)
+    for _ in range(10):
+        client.responses.create(model="tiny", input="On", previous_response_id=first.id, max_output_tokens=2)
+    print("Any replica went on from a response.")
+
+    names = [actor for actor in ray.util.list_named_actors(True) if "#infermux#" in actor["name"]]
     assert len(names) == 2
     victim = ray.get_actor(**names[0])
     ray.kill(victim)

@@ -6,15 +6,19 @@ import sys
 import tempfile
 from pathlib import Path
 
+import pytest
+
+from infermux.server.ray import build
+
 # With process ids of its own too, so that nothing which Ray starts can outlive the test.
 _ISOLATED = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"]
 _ISOLATED += ["sh", "-c", 'ip link set lo up && "$@"', "sh"]
 
 
-def test_requests_outlive_a_replica(checkpoint):
+def output_of(program, model):
     with tempfile.TemporaryDirectory() as folder:  # Short, because Ray's sockets lie in it.
         done = subprocess.run(
-            [*_ISOLATED, sys.executable, Path(__file__).with_name("replicas.py"), checkpoint, folder],
+            [*_ISOLATED, sys.executable, Path(__file__).with_name(program), model, folder],
             env=os.environ | {"RAY_USAGE_STATS_ENABLED": "0"},
             capture_output=True,
             text=True,
@@ -22,5 +26,31 @@ def test_requests_outlive_a_replica(checkpoint):
             check=False,
         )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "A wrong key was refused." in done.stdout
-    assert "Two replicas answered, and then one." in done.stdout
+    return done.stdout
+
+
+def test_requests_outlive_a_replica(checkpoint):
+    output = output_of("replicas.py", checkpoint)
+    assert "A wrong key was refused." in output
+    assert "Any replica went on from a response." in output
+    assert "Two replicas answered, and then one." in output
+
+
+def test_each_model_stays_on_its_replica(checkpoint):
+    assert "A third model took the place of another." in output_of("multiplexed.py", checkpoint)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "gpus"),
+    [
+        ({}, 0),
+        ({"device": "cuda"}, 1),
+        ({"device": "gpu", "gpus": "0.5"}, 0.5),
+        ({"device": "cuda:1"}, 0),
+        ({"targets": [{"device": "cuda"}, {"device": "cpu"}]}, 0),
+        ({"transcriber": {"device": "cuda:0"}}, 1),
+    ],
+    ids=str,
+)
+def test_a_replica_reserves_its_gpu(arguments, gpus):
+    assert build({"model": "a/b"} | arguments)._bound_deployment.ray_actor_options["num_gpus"] == gpus

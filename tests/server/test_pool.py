@@ -43,6 +43,7 @@ def run(scenario, **limits):
             return cleanup.pop_all()
 
     with closing(pool := Pool(list(slots.values()), max_bytes=2, **limits)):
+        hold.pool = pool
         asyncio.run(asyncio.wait_for(scenario(hold, slots), 30))
         return " ".join(history)
 
@@ -62,6 +63,17 @@ def in_order(*names):
 
 def test_the_least_recently_used_goes():
     assert run(in_order(*"abac")) == "+a +b -b +c"
+
+
+def test_a_retired_model_finishes_its_replies():
+    async def scenario(hold, slots):
+        with await hold("a"):
+            hold.pool.retire(slots["a"])
+            (await hold("b")).close()
+            assert slots["a"].model is not None
+        await until(lambda: "-a" in slots["a"].recipe.history)
+
+    assert run(scenario) == "+a +b -a"
 
 
 def test_a_model_over_the_bound_is_alone():

@@ -1,5 +1,6 @@
 """`/v1/responses` through the official client."""
 
+import asyncio
 import json
 from typing import Literal
 
@@ -9,7 +10,6 @@ import pytest
 from servers import alone, events_of, valid
 
 import infermux
-from infermux.server.errors import ApiError
 from infermux.server.routes.responses_store import Store, Stored
 
 
@@ -94,15 +94,14 @@ def test_what_is_stored(server, respond):
 
 
 def test_the_store_forgets_the_least_recently_used():
-    store = Store(max_bytes=25)
-    for id, size in {"a": 10, "b": 10, "huge": 26}.items():
-        store.add(id, Stored(body=id.encode(), input=[], output={f"{id}0": id}), size)
-    store.get("a")
-    store.add("c", Stored(body=b"c", input=[], output={}), 10)
-    assert (store.get("a").body, store.get("c").body, store.item("a0")) == (b"a", b"c", "a")
-    for read, id in ((store.get, "b"), (store.item, "b0"), (store.get, "huge")):
-        with pytest.raises(ApiError):
-            read(id)
+    async def kept():
+        store = Store(max_bytes=25)
+        for id, size in {"a": 10, "b": 10, "huge": 26, "c": 10}.items():
+            await store.add(id, Stored(body=b"", input=[], output={f"{id}0": id}), size)
+            await store.get("a")
+        return [id for id in ("a", "b", "huge", "c") if await store.get(id)], await store.items(["a0", "b0"])
+
+    assert asyncio.run(kept()) == (["a", "c"], {"a0": "a"})
 
 
 def test_structured_output(server):

@@ -37,12 +37,23 @@ from infermux.server.visit import visit_of
 B = TypeVar("B", bound=TextBody)
 
 
-def create_app(served: Served, settings: ServerSettings) -> FastAPI:
-    # Without the documentation pages, which load scripts from the web.
-    app = FastAPI(openapi_url=None, redirect_slashes=False)
-    metrics = Metrics()
+def create_app(served: Served, settings: ServerSettings, store: Store | None = None) -> FastAPI:
+    app = guarded_app(settings, metrics := Metrics())
     for slot in served.slots:
         metrics.watch(slot)
+    store = store or Store(settings.max_stored_bytes)
+    _add_text_routes(app, served, Sessions(settings.max_sessions, metrics), store)
+    _add_pipeline_routes(app, served)
+    _add_encoder_routes(app, served, settings, metrics)
+    _add_status_routes(app, served, metrics)
+    add_page_routes(app)
+    return app
+
+
+def guarded_app(settings: ServerSettings, metrics: Metrics) -> FastAPI:
+    """Still without routes."""
+    # Without the documentation pages, which load scripts from the web.
+    app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.add_exception_handler(HTTPException, _respond_to_error)
     app.add_middleware(Gate, settings=settings, metrics=metrics)
     app.add_middleware(
@@ -52,11 +63,6 @@ def create_app(served: Served, settings: ServerSettings) -> FastAPI:
         allow_methods=["GET", "POST", "DELETE"],
         allow_headers=["*"],
     )
-    _add_text_routes(app, served, Sessions(settings.max_sessions, metrics), Store(settings.max_stored_bytes))
-    _add_pipeline_routes(app, served)
-    _add_encoder_routes(app, served, settings, metrics)
-    _add_status_routes(app, served, metrics)
-    add_page_routes(app)
     return app
 
 
@@ -76,12 +82,11 @@ def _add_text_routes(app: FastAPI, served: Served, sessions: Sessions, store: St
 
     @app.get("/v1/responses/{id}")
     async def stored_response(id: str) -> Response:
-        return Response(store.get(id).body, media_type="application/json")
+        return await responses.retrieve(store, id)
 
     @app.delete("/v1/responses/{id}")
     async def delete_response(id: str) -> Json:
-        store.remove(id)
-        return {"id": id, "object": "response", "deleted": True}
+        return await responses.delete(store, id)
 
 
 def _add_pipeline_routes(app: FastAPI, served: Served) -> None:

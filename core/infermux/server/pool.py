@@ -38,6 +38,8 @@ class Slot:
     last_used: float = 0.0
     #: Its room is needed, so further requests wait until it is back.
     is_leaving: bool = False
+    #: It goes as soon as it is idle, unless it is asked for again.
+    is_retired: bool = False
     #: Ends with the failure, if there was one.
     loading: asyncio.Task[str | None] | None = None
     idle_timer: asyncio.TimerHandle | None = None
@@ -65,6 +67,7 @@ class Pool:
     async def acquire(self, slot: Slot, cleanup: ExitStack) -> Any:
         """The model, which stays until `cleanup` is unwound."""
         cleanup.callback(self._release, slot, ticket := object())
+        slot.is_retired = False
         if slot.model is not None and not slot.is_leaving:
             slot.users.add(ticket)
             return slot.model
@@ -74,6 +77,10 @@ class Pool:
             message = f"The model {slot.name!r} cannot be loaded. {failure}"
             raise ApiError(503, message, code="model_load_failed", headers={"X-Should-Retry": "false"})
         return slot.model
+
+    def retire(self, slot: Slot) -> None:
+        slot.is_retired = True
+        self._time_idleness(slot)
 
     def close(self) -> None:
         self._is_closed = True
@@ -152,9 +159,9 @@ class Pool:
         slot.last_used = now = time.monotonic()
         if slot.idle_timer is not None:
             slot.idle_timer.cancel()
-        if self._idle_seconds < math.inf:
+        if (seconds := 0 if slot.is_retired else self._idle_seconds) < math.inf:
             loop = asyncio.get_running_loop()
-            slot.idle_timer = loop.call_later(self._idle_seconds, lambda: self._spawn(expire(now)))
+            slot.idle_timer = loop.call_later(seconds, lambda: self._spawn(expire(now)))
 
     def _loaded(self) -> list[Slot]:
         return [slot for slot in self._slots if slot.model is not None]

@@ -40,6 +40,9 @@ class Served:
                 return slot
         raise _not_found(f"The model {name!r:.200} is not served. {suggest(name[:200], self.names)}")
 
+    def retire(self, name: str) -> None:
+        self._pool.retire(self.named(name))
+
     async def use(self, visit: Visit, kind: str, asked: str | None) -> tuple[Slot, Any]:
         """The model of that name, or else the first of its kind. It stays until the visit ends."""
         if asked is not None:

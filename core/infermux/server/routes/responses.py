@@ -23,9 +23,7 @@ _EVENTS = {"reasoning": "reasoning_text", "text": "output_text", "call": "functi
 
 
 async def answer(body: ResponsesBody, generator: Generator, store: Store) -> fastapi.Response:
-    previous = body.previous_response_id
-    items = store.get(previous, "previous_response_id").turns if previous else []
-    items += [store.item(item.id) if isinstance(item, Reference) else item.turn for item in body.input]
+    items = await _conversation(body, store)
     request = body.request(items)
     writer = _Writer(body, request, generator, store, items)
     if body.stream:
@@ -34,6 +32,39 @@ async def answer(body: ResponsesBody, generator: Generator, store: Store) -> fas
     list(writer.blocks.changes(response))
     _, content = await writer.finish(response)
     return fastapi.Response(content, media_type="application/json")
+
+
+async def retrieve(store: Store, id: str) -> fastapi.Response:
+    if (stored := await store.get(id)) is None:
+        raise _gone("response", id)
+    return fastapi.Response(stored.body, media_type="application/json")
+
+
+async def delete(store: Store, id: str) -> Json:
+    if not await store.remove(id):
+        raise _gone("response", id)
+    return {"id": id, "object": "response", "deleted": True}
+
+
+async def _conversation(body: ResponsesBody, store: Store) -> list[Turn]:
+    earlier = []
+    if id := body.previous_response_id:
+        if (previous := await store.get(id)) is None:
+            raise _gone("response", id, "previous_response_id", "previous_response_not_found")
+        earlier = previous.turns
+    ids = [item.id for item in body.input if isinstance(item, Reference)]
+    found = await store.items(ids) if ids else {}
+    if missing := [id for id in ids if id not in found]:
+        raise _gone("item", missing[0], "input")
+    return earlier + [found[item.id] if isinstance(item, Reference) else item.turn for item in body.input]
+
+
+def _gone(kind: str, id: str, param: str | None = None, code: str = "not_found") -> ApiError:
+    message = (
+        f"The {kind} {id!r:.80} is not stored. Only the latest are, within --max-stored-bytes and until the "
+        "server ends. Send the whole conversation."
+    )
+    return ApiError(404, message, code=code, param=param)
 
 
 class _Writer:
@@ -90,7 +121,7 @@ class _Writer:
 
         whole, stored, size = await self._generator.sessions.run(build)
         if self._body.store:
-            self._store.add(whole["id"], stored, size)
+            await self._store.add(whole["id"], stored, size)
         return whole, stored.body
 
     def _told(self, change: Change, logprobs: list[Json]) -> Iterator[str]:

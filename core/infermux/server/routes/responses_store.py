@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 
 import attrs
 
-from infermux.server.errors import ApiError
 from infermux.server.text.request import Turn
 
 # About what Python takes for a turn, or for a part of one, besides its text.
@@ -31,7 +30,7 @@ class Stored:
 
 
 class Store:
-    """Past `max_bytes`, the least recently used go."""
+    """Past `max_bytes`, the least recently used go. Its methods are awaited, so that it can be remote."""
 
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
@@ -39,34 +38,28 @@ class Store:
         self._responses: dict[str, tuple[Stored, int]] = {}
         self._items: dict[str, Turn] = {}
 
-    def add(self, id: str, stored: Stored, size: int) -> None:
+    async def add(self, id: str, stored: Stored, size: int) -> None:
         if size <= self._max_bytes:
             self._responses[id] = stored, size
             self._items |= stored.output
             self._bytes += size
             while self._bytes > self._max_bytes:
-                self.remove(next(iter(self._responses)))
+                await self.remove(next(iter(self._responses)))
 
-    def get(self, id: str, param: str | None = None) -> Stored:
+    async def get(self, id: str) -> Stored | None:
         if id not in self._responses:
-            raise _gone("response", id, "previous_response_not_found" if param else "not_found", param)
+            return None
         self._responses[id] = entry = self._responses.pop(id)
         return entry[0]
 
-    def item(self, id: str) -> Turn:
-        if id not in self._items:
-            raise _gone("item", id, "not_found", "input")
-        return self._items[id]
+    async def items(self, ids: Sequence[str]) -> dict[str, Turn]:
+        return {id: self._items[id] for id in ids if id in self._items}
 
-    def remove(self, id: str) -> None:
-        for item in self.get(id).output:
+    async def remove(self, id: str) -> bool:
+        if id not in self._responses:
+            return False
+        stored, size = self._responses.pop(id)
+        for item in stored.output:
             del self._items[item]
-        self._bytes -= self._responses.pop(id)[1]
-
-
-def _gone(kind: str, id: str, code: str, param: str | None) -> ApiError:
-    message = (
-        f"The {kind} {id!r:.80} is not stored. Only the latest are, within --max-stored-bytes and until the "
-        "server ends. Send the whole conversation."
-    )
-    return ApiError(404, message, code=code, param=param)
+        self._bytes -= size
+        return True
