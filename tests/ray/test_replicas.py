@@ -13,13 +13,17 @@ from infermux.server.ray import build
 # With process ids of its own too, so that nothing which Ray starts can outlive the test.
 _ISOLATED = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"]
 _ISOLATED += ["sh", "-c", 'ip link set lo up && "$@"', "sh"]
+# Without the second, Ray finds its own address by routing to a public name server.
+_LOCAL = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
 def output_of(program, model):
     with tempfile.TemporaryDirectory() as folder:  # Short, because Ray's sockets lie in it.
+        # Ray asks the clouds' metadata services where it runs, unless this file is in the home folder.
+        Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
         done = subprocess.run(
             [*_ISOLATED, sys.executable, Path(__file__).with_name(program), model, folder],
-            env=os.environ | {"RAY_USAGE_STATS_ENABLED": "0"},
+            env=os.environ | _LOCAL | {"HOME": folder},
             capture_output=True,
             text=True,
             timeout=400,
