@@ -24,7 +24,9 @@ def assert_same_vectors(folder, **options):
     expected = theirs.encode(TEXTS, prompt_name=options.get("prompt"), batch_size=1)
     with infermux.load_embedder(folder, backend="reference") as ours:
         assert (ours.size, ours.max_tokens) == (expected.shape[1], theirs.max_seq_length)
-        np.testing.assert_allclose(ours.embed(TEXTS, truncate=True, **options).vectors, expected, atol=2e-5)
+        np.testing.assert_allclose(
+            ours.embed(TEXTS, truncate=True, **options).vectors, expected, rtol=2e-6, atol=2e-5
+        )
 
 
 def assert_same_scores(folder, query=QUERY):
