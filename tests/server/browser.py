@@ -15,7 +15,7 @@ from infermux_conformance.vision_checkpoint import noise_picture, write_vision_c
 KEY = "secret"
 TEMPLATE = FORMATS["hermes"][0] + "{{ '<think>' if add_generation_prompt and enable_thinking }}"
 MARKUP = '<img src="x" onerror="document.title=1"><b>a</b>'
-ENDLESS = {"ignore_eos": True, "max_tokens": 90_000, "regex": r"(ab\n\n)+c{90000}", "temperature": 0}
+ENDLESS = {"max_tokens": 90_000, "regex": r"(ab\n\n){22000}"}
 expect.set_options(timeout=60_000)
 
 
