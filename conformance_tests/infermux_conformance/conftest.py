@@ -42,6 +42,7 @@ def subject(pytestconfig, tmp_path_factory):
         "device": option("infermux_device") or "auto",
         "allow_emulation": option("infermux_allow_emulation"),
         "config": option("infermux_config") or folder / "empty.toml",
+        "self_check": False,  # A fault should show under its clause.
         "cache_dir": folder / "cache",
     }
     with pytest.MonkeyPatch.context() as patch:  # The user's own settings must not decide the verdict.

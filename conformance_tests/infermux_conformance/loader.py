@@ -4,6 +4,7 @@ import tempfile
 from pathlib import Path
 
 import infermux
+from infermux.plugin import DecoderEngine
 from infermux_conformance import variants
 
 _TYPED = (infermux.UnsupportedFeatureError, infermux.ModelError)
@@ -19,15 +20,18 @@ class Unconverted(Exception):
 
 class Loader:
     def __init__(self, backend, settings, folder, *, converts=True):
-        self._backend, self._settings, self._folder, self._converts = backend, settings, folder, converts
+        self._backend, self.settings, self._folder, self._converts = backend, settings, folder, converts
         self._prepared = {}
+
+    def new_folder(self):
+        return Path(tempfile.mkdtemp(dir=self._folder))
 
     def prepared(self, write, **changes):
         """The checkpoint that `write(folder, **changes)` makes, and the same in the backend's format."""
         if not self._converts:
             raise Unconverted("--model gave only the suite's first model in the backend's format")
         if (key := (write, repr(changes))) not in self._prepared:
-            folder = Path(tempfile.mkdtemp(dir=self._folder))
+            folder = self.new_folder()
             checkpoint = write(folder / "checkpoint", **changes)
             (folder / "prepared").mkdir()
             try:
@@ -41,7 +45,7 @@ class Loader:
 
     def engine(self, model, **settings):
         try:
-            return variants.load(**self._settings | {"model": model} | settings)
+            return variants.load(**self.settings | {"model": model} | settings)
         except _TYPED as error:
             # That is how the toolkit words an exception that the backend let slip.
             if error.__cause__ and f"backend cannot load {model}" in str(error):
@@ -50,4 +54,7 @@ class Loader:
 
     def variant(self, write, changes=None, *, tolerance=0.001, **settings):
         checkpoint, model = self.prepared(write, **changes or {})
-        return variants.Variant(self.engine(model, **settings), checkpoint, tolerance=tolerance)
+        if not isinstance(engine := self.engine(model, **settings), DecoderEngine):
+            engine.close()
+            raise Refused("the backend has no decoder whose logits could be compared")
+        return variants.Variant(engine, checkpoint, tolerance=tolerance)

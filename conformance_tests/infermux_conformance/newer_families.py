@@ -100,6 +100,12 @@ NEWER_FAMILIES = {
 _WRITERS = ("o_proj", "out_proj", "down_proj", "w2", "output_linear", "per_layer_projection")
 
 
+def with_every_expert(changes):
+    """Rounding tips the choice among random experts, and then no two runs agree. This leaves no choice."""
+    count = changes.get("num_experts") or changes.get("num_local_experts")
+    return changes | {key: count for key in ("num_experts_per_tok", "top_k_experts") if count}
+
+
 def is_newer(config):
     kinds = {family["model_type"] for family in NEWER_FAMILIES.values()} - {"granitemoehybrid"}
     return config["model_type"] in kinds or "mamba_n_heads" in config

@@ -19,6 +19,15 @@ _FILLER_TOKENS, _MOST_FILLERS = 257, 160
 _CHURN_PERIODS, _CHURN_CYCLES = 4, 45
 
 
+def check_widths(variant):
+    sequence, other = variant.sequence(), variant.sequence()
+    for id_range in ((400, 2**16), (2**16, variant.info.vocab_size)):
+        variant.id_range = id_range
+        for count in (1, 1, 5, 131):
+            variant.grow(f"ids from {variant.id_range[0]} on", (sequence, count), rows=9)
+        variant.grow("a batch", (sequence, 1), (other, 1))
+
+
 def check_long_sequence(variant):
     sequence = variant.sequence()
     variant.grow("the longest step", (sequence, min(variant.runner.step_tokens, _LONGEST_STEP)))

@@ -38,6 +38,12 @@ def write_with_outliers(folder: Path, *, sharp_attention: bool = False, **change
     return _scaled(write_checkpoint(folder, **changes), gains)
 
 
+def write_demanding(folder: Path) -> Path:
+    """Biases, outliers, heads of a real size and positions past 2,048, where one model must do for all."""
+    write_with_outliers(folder, max_position_embeddings=2112, head_dim=64, **_BIASES)
+    return _scaled(folder, {"proj.bias": 3, "o_proj.bias": _STREAM_GAIN, "down_proj.bias": _STREAM_GAIN})
+
+
 def write_wide(folder: Path) -> Path:
     """Heads of a real size, in groups of three, and widths that only small tiles divide."""
     shape = {"hidden_size": 192, "intermediate_size": 2112, "head_dim": 128, "num_attention_heads": 6}

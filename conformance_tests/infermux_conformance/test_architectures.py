@@ -14,9 +14,8 @@ from infermux_conformance import checks, every_operation, variants
 from infermux_conformance.checkpoint import write_checkpoint
 from infermux_conformance.clauses import DECODER, clause, not_applicable
 from infermux_conformance.families import COVERING, FAMILIES, SHORT_CONTEXT
-from infermux_conformance.hybrid import write_hybrid
+from infermux_conformance.hybrid import newer_family, write_hybrid
 from infermux_conformance.loader import Refused, Unconverted
-from infermux_conformance.newer_families import NEWER_FAMILIES
 from infermux_conformance.seeding import write_family_checkpoint
 
 _GEMMA, _SIGHTED_PHI = COVERING
@@ -116,7 +115,7 @@ def test_families_of_plugins(subject):
 def test_delta_rule_and_experts(subject):
     """So is Qwen3.5-MoE (causal convolution, the gated delta rule, routed and shared experts). Its recurrent
     state is declared in `state_bytes`, and is copied by a fork."""
-    with closing(subject.loader.variant(write_hybrid)) as variant:
+    with closing(subject.loader.variant(write_hybrid, {"exact": subject.exact})) as variant:
         assert variant.info.state_bytes > 0, "state_bytes is 0"
         _check_family(variant)
 
@@ -125,18 +124,17 @@ def test_delta_rule_and_experts(subject):
 @pytest.mark.parametrize("family", ["granite4-hybrid", "gemma4", "gpt-oss"])
 def test_newer_families(subject, family):
     """So are Granite 4's hybrids (Mamba 2), Gemma 4 (keys shared between layers) and gpt-oss (sinks)."""
-    with closing(subject.loader.variant(write_checkpoint, NEWER_FAMILIES[family])) as variant:
+    with closing(subject.loader.variant(write_checkpoint, newer_family(family, subject.exact))) as variant:
         _check_family(variant)
 
 
 @clause("H10", DECODER, Feature.REWIND)
-@pytest.mark.parametrize(
-    ("write", "changes"), [(write_hybrid, {}), (write_checkpoint, FAMILIES[_GEMMA])], ids=["state", "rings"]
-)
-def test_snapshots(subject, write, changes):
+@pytest.mark.parametrize("has_state", [True, False], ids=["state", "rings"])
+def test_snapshots(subject, has_state):
     """A snapshot of recurrent state, or of rings, is not changed by later steps. It can be restored many
     times, into a fork too, and after its own cache has closed."""
-    with closing(subject.loader.variant(write, changes)) as variant:
+    model = (write_hybrid, {"exact": subject.exact}) if has_state else (write_checkpoint, FAMILIES[_GEMMA])
+    with closing(subject.loader.variant(*model)) as variant:
         checks.check_snapshots(variant)
 
 

@@ -73,11 +73,7 @@ def test_real_widths(subject, weights):
     with closing(
         subject.loader.variant(scale_models.write_wide, tolerance=TOLERANCE, **_only(weights))
     ) as variant:
-        sequence, other = variant.sequence(), variant.sequence()
-        for variant.id_range in ((400, 2**16), (2**16, scale_models.WIDE_VOCABULARY)):
-            for count in (1, 1, 5, 131):
-                variant.grow(f"ids from {variant.id_range[0]} on", (sequence, count), rows=9)
-            variant.grow("a batch", (sequence, 1), (other, 1))
+        scale_checks.check_widths(variant)
 
 
 @clause("D15", DECODER)

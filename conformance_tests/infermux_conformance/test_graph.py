@@ -1,6 +1,5 @@
 """Graph"""
 
-import math
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,40 +13,11 @@ from infermux.loading.registry import Registry
 from infermux.plugin import Port
 from infermux_conformance.clauses import clause
 from infermux_conformance.diffusion import write_diffusion
-
-_RANDOM = np.random.default_rng(0)
-_MATRIX = _RANDOM.normal(0, 0.2, (64, 32)).astype(np.float32)
-_X = _RANDOM.normal(0, 1, (1, 6, 64)).astype(np.float32)
-_FEED = {"x": _X, "count": np.array(3, np.int64)}
-
-
-def _write(path, positions):
-    """What the built-in encoders are made of, with weights in a file of their own."""
-    from infermux.models.onnx_builder import building
-
-    with building(path, None) as b:
-        x, count = b.input("x", [1, positions, 64]), b.input("count", [], np.int64)
-        product = b.op("MatMul", x, b.constant(_MATRIX))
-        shape = [1, positions, 32]
-        b.output(b.op("Mul", product, b.op("Cast", count, to=1)), "scaled", shape)
-        b.output(b.attention(product, b.gelu(product), b.gelu(product, tanh=True), 2), "attended", shape)
-        b.output(b.op("Identity", x), "same", [1, positions, 64])
-    return path
-
-
-def _expected(x, count):
-    product = x[0].astype(np.float64) @ _MATRIX
-    exact = product / 2 * (1 + np.vectorize(math.erf)(product / math.sqrt(2)))
-    near = product / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (product + 0.044715 * product**3)))
-    heads = []
-    for queries, keys, values in zip(*(np.hsplit(part, 2) for part in (product, exact, near)), strict=True):
-        weights = np.exp(queries @ keys.T / 4)
-        heads.append(weights / weights.sum(axis=1, keepdims=True) @ values)
-    return {"scaled": product[None] * count, "attended": np.hstack(heads)[None], "same": x}
+from infermux_conformance.graphs import FEED, X, expected_outputs, write_graph
 
 
 def _assert_right(outputs, x, count):
-    expected = _expected(x, count)
+    expected = expected_outputs(x, count)
     assert outputs.keys() == expected.keys()
     for name, values in expected.items():
         assert (outputs[name].dtype, outputs[name].shape) == (np.float32, values.shape), name
@@ -63,7 +33,7 @@ def load_graph(subject):
 
 @pytest.fixture(scope="module")
 def fixed(tmp_path_factory):
-    return _write(tmp_path_factory.mktemp("graph") / "fixed.onnx", 6)
+    return write_graph(tmp_path_factory.mktemp("graph") / "fixed.onnx", 6)
 
 
 @clause("N1", Feature.GRAPH)
@@ -82,43 +52,43 @@ def test_describes_its_ports(load_graph, fixed):
 def test_float32_is_float32(load_graph, fixed):
     """A float32 file is computed in float32. Besides the standard it may use a plain `MultiHeadAttention`."""
     with load_graph(fixed) as graph:
-        _assert_right(graph.run(_FEED), **_FEED)
+        _assert_right(graph.run(FEED), **FEED)
 
 
 @clause("N3", Feature.GRAPH)
 def test_arrays_stay_the_callers(load_graph, fixed):
     """Inputs, read-only ones too, stay unchanged. Outputs outlive later calls, the inputs and the graph."""
-    x, frozen = _X.copy(), _X * 2
+    x, frozen = X.copy(), X * 2
     frozen.flags.writeable = False
     with load_graph(fixed) as graph:
-        first = graph.run(_FEED | {"x": x})
-        np.testing.assert_array_equal(x, _X)
+        first = graph.run(FEED | {"x": x})
+        np.testing.assert_array_equal(x, X)
         x[...] = 0
         second = graph.run({"x": frozen, "count": 5})
-    _assert_right(first, **_FEED)
-    _assert_right(second, _X * 2, 5)
+    _assert_right(first, **FEED)
+    _assert_right(second, X * 2, 5)
 
 
 @clause("N4", Feature.GRAPH)
 def test_any_thread_may_call(load_graph, fixed):
     """It keeps nothing between calls, which may come from any thread."""
     with load_graph(fixed) as graph, ThreadPoolExecutor(3) as pool:
-        for count, outputs in enumerate(pool.map(lambda n: graph.run({"x": _X, "count": n}), range(6))):
-            _assert_right(outputs, _X, count)
+        for count, outputs in enumerate(pool.map(lambda n: graph.run({"x": X, "count": n}), range(6))):
+            _assert_right(outputs, X, count)
 
 
 @clause("N5", Feature.GRAPH)
 def test_open_sizes_run_or_are_refused(load_graph, tmp_path):
     """A size that the file leaves open may change with each call, or is refused at load with a remedy."""
     try:
-        graph = load_graph(_write(tmp_path / "open.onnx", "positions"))
+        graph = load_graph(write_graph(tmp_path / "open.onnx", "positions"))
     except infermux.UnsupportedFeatureError as error:
         assert "onnxruntime" in str(error)
         return
     with graph:
         assert graph.inputs["x"].shape == (1, None, 64)
         for positions in (2, 6, 1):
-            _assert_right(graph.run({"x": _X[:, :positions], "count": 1}), _X[:, :positions], 1)
+            _assert_right(graph.run({"x": X[:, :positions], "count": 1}), X[:, :positions], 1)
 
 
 @clause("N6", Feature.GRAPH)
@@ -129,13 +99,13 @@ def test_errors_are_typed(load_graph, fixed, tmp_path):
         with pytest.raises(infermux.ModelError, match=name):
             load_graph(tmp_path / name)
     with load_graph(fixed) as graph:
-        for wrong in ({"x": _X}, _FEED | {"y": _X}, _FEED | {"x": _X[0]}, _FEED | {"x": "text"}):
+        for wrong in ({"x": X}, FEED | {"y": X}, FEED | {"x": X[0]}, FEED | {"x": "text"}):
             with pytest.raises(infermux.InputError):
                 graph.run(wrong)
-        _assert_right(graph.run(_FEED), **_FEED)
+        _assert_right(graph.run(FEED), **FEED)
     graph.close()
     with pytest.raises(infermux.ClosedError):
-        graph.run(_FEED)
+        graph.run(FEED)
 
 
 @clause("N7")

@@ -14,7 +14,8 @@ _DROPS_REPLIES = TEMPLATE.replace("m.content", "'.' if m.role == 'assistant' els
 
 @pytest.fixture
 def load(subject):
-    return lambda **settings: subject.loader.engine(subject.loader.prepared(write_hybrid)[1], **settings)
+    loader = subject.loader
+    return lambda **settings: loader.engine(loader.prepared(write_hybrid, exact=subject.exact)[1], **settings)
 
 
 def _chat(engine, subject, *lengths, **options):
@@ -54,14 +55,15 @@ def test_short_replays(subject, load):
 
 
 @clause("Q2", DECODER, Feature.MULTI_ROW_LOGITS)
-def test_speculation(subject, load):
+def test_speculation(subject, load, tmp_path):
     """In float32, drafts change no token of a model with recurrent state, whether they are right or wrong."""
     if not subject.exact or decoder_of(subject.engine).info.prefill_from_zero:
         not_applicable("the decoder has no float32, or takes one token a step")
     request = {"max_new_tokens": 60, "ignore_eos": True, "temperature": 0.8, "seed": 5}
     with load() as engine:
         expected = _chat(engine, subject, 20, 30).predict(**request).token_ids
-    for draft, _ in (subject.loader.prepared(write_hybrid), subject.loader.prepared(write_hybrid, seed=1)):
+    for seed in (0, 1):  # The same model, and an unlike one.
+        draft = write_hybrid(tmp_path / str(seed), exact=True, seed=seed)
         with load(num_draft_tokens=4, draft_model=draft, draft_backend="reference") as engine:
             response = _chat(engine, subject, 20, 30).predict(**request)
         assert response.metrics.num_drafted_tokens > 0

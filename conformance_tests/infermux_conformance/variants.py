@@ -20,7 +20,11 @@ from infermux_conformance.adapters import write_adapter
 from infermux_conformance.runner import Runner, Sequence
 
 RANKS = (2, 4)
-_KL_LIMITS = {"float16": 0.004, "bfloat16": 0.04, "int8": 0.08, "int4": 1.0}
+# For the mean over the latest rows, since rounding moves a single row by chance.
+_KL_LIMITS = {"float32": 0.002, "float16": 0.002, "bfloat16": 0.02, "int8": 0.04, "int4": 0.6}
+_KL_ROWS = 16
+# Random recurrent layers magnify rounding about this much.
+_RECURRENT_KL_FACTOR = 4
 # Up to this length the reference starts afresh for each check, so that its own forks and rewinds are checked.
 _FRESH_TOKENS = 48
 _REFERENCE_STEP = 256
@@ -42,7 +46,7 @@ class Variant:
     """`engine` holds `checkpoint`. Closing this closes it."""
 
     def __init__(self, engine, checkpoint: Path, *, tolerance=0.001):
-        """`tolerance` is in log-probability, and holds for float32. Other types are judged by KL."""
+        """`tolerance` is in log-probability, and holds for float32. Otherwise KL is the measure."""
         self.engine, self._checkpoint, self._tolerance = engine, checkpoint, tolerance
         ranks = RANKS if Feature.LORA in engine.info.features else ()
         self._oracle = load(
@@ -58,7 +62,9 @@ class Variant:
         self.short_context = long_context_after(read_json(checkpoint / "config.json")) or 2**31
         #: New tokens come from this range of ids.
         self.id_range = _LETTERS
-        self._open, self._seeds = [], itertools.count()
+        rounds_keys = self.info.cache_type == "int8" and self.info.weights != "int4"
+        self._precision = "int8" if rounds_keys else self.info.weights
+        self._open, self._seeds, self._recent = [], itertools.count(), []
 
     def adapter(self, **options):
         folder = write_adapter(self._checkpoint.parent / "adapter", self._checkpoint, **options)
@@ -123,7 +129,7 @@ class Variant:
     def start_over(self):
         """So that a check gets the same tokens, whichever ran before it."""
         self.end_sequences()
-        self._seeds = itertools.count()
+        self._seeds, self._recent = itertools.count(), []
 
     def close(self):
         self.end_sequences()
@@ -135,27 +141,33 @@ class Variant:
             self._reference.drop(sequence)
         expected = _log_softmax(self._reference.compute({sequence: len(logits)})[sequence])
         actual, first = _log_softmax(logits), len(sequence.ids) - len(logits)
-        if (weights := self.info.weights) == "float32":
+        if self._tolerance and self._precision == "float32":
             errors = np.abs(actual - expected).max(axis=-1)
-            if not errors.max() < self._tolerance:
-                row = np.argmin(errors < self._tolerance)
-                return f"at position {first + row}, log-probabilities are off by {errors[row]:.3g}"
-        elif not (kl := (np.exp(expected) * (expected - actual)).sum(axis=-1)).mean() < _KL_LIMITS[weights]:
-            row = np.argmin(kl < _KL_LIMITS[weights])
-            return f"at position {first + row}, KL is {kl[row]:.3g} in {weights}"
-        return None
+            row = np.argmin(errors < self._tolerance)
+            is_right, measure = (
+                errors[row] < self._tolerance,
+                f"log-probabilities are off by {errors[row]:.3g}",
+            )
+        else:
+            divergences = (np.exp(expected) * (expected - actual)).sum(axis=-1)
+            self._recent = [*self._recent[-max(1, _KL_ROWS - len(logits)) :], *divergences]
+            row = np.argmax(divergences)
+            limit = _KL_LIMITS[self._precision] * (_RECURRENT_KL_FACTOR if self.info.state_bytes else 1)
+            is_right = sum(self._recent) / max(len(self._recent), _KL_ROWS) < limit
+            measure = f"KL is {divergences[row]:.3g} in {self._precision}"
+        return None if is_right else f"at position {first + row}, {measure}"
 
     def _in_a_new_cache(self, sequence):
         """Tells a fault of the model's arithmetic, and where it starts, from one in handling caches."""
 
         def is_wrong_at(position):
-            self.end_sequences()
+            self.start_over()
             self._open.append(start := attrs.evolve(sequence, ids=sequence.ids[: position + 1]))
             return bool(self._fault(start, self.runner.compute({start: 1})[start]))
 
         last = len(sequence.ids) - 1
         if not is_wrong_at(last):
-            return "A new cache that is given the same tokens at once is right."
+            return "A new cache that is given the same tokens at once shows no such fault."
         first = bisect.bisect_left(range(last), True, key=is_wrong_at)
         return f"In a new cache, the first wrong position is {first}."
 

@@ -21,7 +21,7 @@ def checkpoint(tmp_path_factory):
 
 @pytest.fixture
 def load(checkpoint, cache_dir):
-    return functools.partial(infermux.load, model=checkpoint, cache_dir=cache_dir)
+    return functools.partial(infermux.load, model=checkpoint, cache_dir=cache_dir, self_check=False)
 
 
 @pytest.fixture

@@ -1,13 +1,11 @@
 """The conformance suite itself: it catches each fault, and lets nothing pass quietly."""
 
-import json
+import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-PLUGINS = Path(__file__).with_name("plugins")
 CAUGHT_BY = {
     "fork shares memory": "D7",
     "truncate is off by one": "D8",
@@ -28,19 +26,6 @@ CAUGHT_BY = {
     "a clone is the same session": "A1",
     "a skip": "S1",
 }
-
-
-@pytest.fixture
-def conform(cli, tmp_path):
-    def run(name, *clauses, flags=(), fault="", fails=False):
-        arguments = [f"--clause={clause}" for clause in clauses]
-        env = {"PYTHONPATH": PLUGINS, "FAULT": fault}
-        done = cli("conformance", name, *arguments, *flags, "--report", "out.json", env=env, fails=fails)
-        report = json.loads((tmp_path / "out.json").read_bytes())
-        assert report["passed"] != fails
-        return {entry["clause"]: entry for entry in report["clauses"]}, done.stdout + done.stderr
-
-    return run
 
 
 def test_without_a_fault_those_clauses_pass(conform):
@@ -94,9 +79,38 @@ def test_a_missing_runtime_is_a_failure(cli, tmp_path):
 def test_a_model_of_one_file_with_its_own_tokenizer_conforms(conform):
     clauses, _ = conform("onefile")
     undeclared = {number for number, entry in clauses.items() if entry["outcome"] == "not applicable"}
-    decoder = {"D6", "D7", "D8", "D9", "D10", "H4", "H5"}
-    graphs = {*(f"N{number}" for number in range(1, 7)), *(f"V{number}" for number in range(1, 9))}
-    assert undeclared == decoder | graphs | {"S13", "K1", "K2", "P1", "P3"}
+    needs = {
+        number: set(entry["needs"]) - {"decoder", "token_ids", "logits"} for number, entry in clauses.items()
+    }
+    encoders = {number for number in clauses if number[0] == "U"}
+    lacking = {number for number in clauses if needs[number]} | encoders | {"H4", "H5", "P3"}
+    assert undeclared == lacking | {"H6", "H8", "H9", "Q3"}  # Those need operations that it does not state.
+    assert next(iter(clauses)) == "D1"
+    assert conform.report["complete"]
+
+
+def test_a_run_is_not_complete_where_the_converter_skips_a_model(conform):
+    clauses, printed = conform("onefile", "D15", "H1", fault="it converts only the first model")
+    assert conform.report["untested"] == ["D15", "H1"]
+    assert "it is right up to 512 tokens" in clauses["D15"]["detail"]
+    assert "This run is not complete." in printed
+
+
+def test_a_crash_while_loading_a_family_is_no_refusal(conform):
+    clauses, _ = conform("faulty", "H1", fault="it crashes on Gemma", fails=True)
+    assert "KeyError" in clauses["H1"]["detail"]
+
+
+def test_x_stops_at_the_first_failure(conform):
+    clauses, _ = conform("faulty", flags=["-x"], fault="wrong positions after a chunk", fails=True)
+    assert list(clauses) == ["D1", "D2", "D3"]
+    assert not conform.report["complete"]
+
+
+def test_a_model_file_is_the_one_that_is_damaged(conform, checkpoint, tmp_path):
+    shutil.move(shutil.make_archive(tmp_path / "tiny", "zip", checkpoint), tmp_path / "tiny.bundle")
+    (tmp_path / "larger.bin").write_bytes(bytes(2**21))
+    assert conform("onefile", "B8", flags=["--model", "tiny.bundle"])[0]["B8"]["outcome"] == "passed"
 
 
 def test_an_authors_own_model_and_own_pytest_run(cli, conform, tmp_path):

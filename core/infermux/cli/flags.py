@@ -111,8 +111,9 @@ def _flag(field: "attrs.Attribute[Any]", panel: str) -> inspect.Parameter:
     inner = next((kind for kind in (field.type, *get_args(field.type)) if get_origin(kind) is Literal), None)
     kinds = {get_origin(kind) or kind for kind in (field.type, *get_args(field.type))}
     choices = f" One of {', '.join(get_args(inner))}." if inner else ""
+    name = field.name.replace("_", "-")
     option = typer.Option(
-        f"--{field.name.replace('_', '-')}",
+        f"--{name}/--no-{name}" if field.default is True else f"--{name}",
         *_SHORT.get(field.name, []),
         help=field.metadata["help"] + choices,
         metavar=None

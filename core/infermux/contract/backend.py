@@ -35,6 +35,8 @@ class Device:
     description: str = ""
     #: A GPU or NPU whose work the CPU does. It is refused unless `allow_emulation` is set.
     emulated: bool = False
+    #: The backend has passed the conformance suite on such a GPU or NPU. If not, its first load checks it.
+    proven: bool = False
 
 
 @attrs.frozen(kw_only=True)

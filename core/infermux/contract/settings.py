@@ -24,6 +24,7 @@ class EngineSettings:
     backend: str = setting("auto", "A backend's name, which never falls back, or auto.")
     device: str = setting("auto", "cpu, gpu, npu, cuda:1 and so on, which never falls back, or auto.")
     allow_emulation: bool = setting(False, "Accept a GPU or NPU that is emulated on the CPU, for tests.")
+    self_check: bool = setting(True, "Check an unproven GPU or NPU once, and refuse it if it is wrong.")
     weights: Weights = setting("auto", "auto keeps a runtime's own format, and converts to int8.")
     activation_data_type: Activations = setting("default", "The type of the matrix products' inputs.")
     threads: int | None = setting(

@@ -20,7 +20,7 @@ _PREFIX = "INFERMUX_"
 _ENGINE_KEYS = attrs.fields_dict(EngineSettings)
 _SESSION_KEYS = attrs.fields_dict(SessionOptions)
 _TABLES = ("session", "backends", "targets", "models", *KINDS)
-_INHERITED_KEYS = ("backend", "device", "allow_emulation", "threads", "cache_dir")
+_INHERITED_KEYS = ("backend", "device", "allow_emulation", "self_check", "threads", "cache_dir")
 #: The settings of a transcriber, a speaker or a painter.
 PIPELINE_KEYS = ("model", "revision", "variant", "weights", *_INHERITED_KEYS)
 # These describe one model, so a `[models.NAME]` table does not inherit them.

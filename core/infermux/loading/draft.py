@@ -26,6 +26,7 @@ def draft_settings(main: LoadRequest) -> EngineSettings:
         model=settings.draft_model,
         backend=backend,
         allow_emulation=settings.allow_emulation,
+        self_check=settings.self_check,
         threads=main.threads,
         cache_dir=settings.cache_dir,
         kv_cache_bytes=settings.kv_cache_bytes,

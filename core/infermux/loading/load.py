@@ -20,6 +20,7 @@ from infermux.loading.inventory import CHAT, recorded
 from infermux.loading.kinds import ENCODER_KINDS, Kind, require_kind
 from infermux.loading.registry import Registry, states_more
 from infermux.loading.selection import Selection, first_that_runs
+from infermux.loading.self_check import require_right_answers
 from infermux.models.conversion import checking_for, require_known_version
 from infermux.models.gguf.naming import GGUF
 from infermux.models.gguf.opening import with_side_files
@@ -51,6 +52,7 @@ def load_engine(config: Config, registry: Registry, on_progress: Progress | None
         require_consistent_drafting(settings)
 
     def create(backend: Backend, request: LoadRequest) -> Engine:
+        require_right_answers(request, "chat")
         if request.settings.draft_model is None:
             return backend.create_engine(request)
         draft = load_engine(config.with_settings(draft_settings(request)), registry, request.progress)

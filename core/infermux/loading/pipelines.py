@@ -11,6 +11,7 @@ from infermux.loading.inventory import recorded
 from infermux.loading.kinds import EMBEDDER, PAINTER, RERANKER, SPEAKER, TRANSCRIBER, Kind
 from infermux.loading.load import with_request
 from infermux.loading.registry import Registry
+from infermux.loading.self_check import require_right_answers
 from infermux.models.conversion import require_weights
 from infermux.models.layout import CHECKPOINT
 from infermux.models.onnx_weights import weights_of_export
@@ -97,6 +98,7 @@ def load_pipeline(
     def use(_: Backend, request: LoadRequest) -> T:
         if request.model.format != CHECKPOINT and request.settings.weights != "auto":
             require_weights(request, weights_of_export(request.model.path))
+        require_right_answers(request, "encoder" if config.kind in (EMBEDDER, RERANKER) else "graph")
         return create(request)
 
     assert config.kind is not None

@@ -80,6 +80,8 @@ class FaultyBackend(ReferenceBackend):
     def create_engine(self, request):
         if FAULT == "max_num_tokens is ignored":
             request = attrs.evolve(request, settings=attrs.evolve(request.settings, max_num_tokens=None))
+        if FAULT == "it crashes on Gemma" and "gemma" in request.model.read_json("config.json")["model_type"]:
+            raise KeyError("query_norm")
         if FAULT == "a thread leaks":
             threading.Thread(target=threading.Event().wait, daemon=True).start()
         architecture, program = read_architecture(request), NumpyOperations()

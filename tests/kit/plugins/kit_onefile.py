@@ -4,6 +4,7 @@ It has no fork, rewind or multi-row logits, so the toolkit replays.
 """
 
 import json
+import os
 import zipfile
 
 import attrs
@@ -14,6 +15,7 @@ from infermux.plugin import (
     DecoderEngine,
     Device,
     TextAssets,
+    UnsupportedFeatureError,
     hookimpl,
     read_architecture,
     require_activations,
@@ -29,7 +31,7 @@ class OwnTokenizer:
         self._tokenizers = {special: tokenizers.Tokenizer.from_str(definition) for special in (True, False)}
         self._tokenizers[False].encode_special_tokens = True
         self.vocab_size = self._tokenizers[True].get_vocab_size()
-        self.eos_ids = eos_ids
+        self.eos_ids = set(eos_ids)
 
     def encode(self, text, *, special=True):
         return self._tokenizers[special].encode(text).ids
@@ -52,6 +54,11 @@ class OneFileBackend(Backend):
         return [Device(name="cpu", kind="cpu")]
 
     def prepare_test_model(self, checkpoint, folder):
+        if (
+            os.environ.get("FAULT") == "it converts only the first model"
+            and vars(self).setdefault("first", checkpoint) != checkpoint
+        ):
+            raise UnsupportedFeatureError("The test converter knows one model.")
         with zipfile.ZipFile(folder / "tiny.bundle", "w") as bundle:
             for path in checkpoint.iterdir():
                 bundle.write(path, path.name)
