@@ -28,7 +28,7 @@ def _chat(engine, subject, *lengths, **options):
     return session
 
 
-@clause("Q1", DECODER, Feature.FORK, Feature.REWIND)
+@clause("U1", DECODER, Feature.FORK, Feature.REWIND)
 def test_short_replays(subject, load):
     """With 2,048 tokens of history, a clone, a hit on a shared system prompt or on earlier turns, and a turn
     whose template rewrites the last reply each compute at most 64 tokens again."""
@@ -54,7 +54,7 @@ def test_short_replays(subject, load):
         assert replayed(first) <= _MOST_REPLAYED, "after the reply was rewritten"
 
 
-@clause("Q2", DECODER, Feature.MULTI_ROW_LOGITS)
+@clause("U2", DECODER, Feature.MULTI_ROW_LOGITS)
 def test_speculation(subject, load, tmp_path):
     """In float32, drafts change no token of a model with recurrent state, whether they are right or wrong."""
     if not subject.exact or decoder_of(subject.engine).info.prefill_from_zero:
@@ -70,7 +70,7 @@ def test_speculation(subject, load, tmp_path):
         assert response.token_ids == expected
 
 
-@clause("Q3", DECODER)
+@clause("U3", DECODER)
 def test_state_is_counted(subject, load):
     """Recurrent state and its snapshots count in `kv_cache_bytes`. Where that holds one sequence, sessions
     take turns, and no reply changes."""

@@ -82,9 +82,9 @@ def test_a_model_of_one_file_with_its_own_tokenizer_conforms(conform):
     needs = {
         number: set(entry["needs"]) - {"decoder", "token_ids", "logits"} for number, entry in clauses.items()
     }
-    encoders = {number for number in clauses if number[0] == "U"}
+    encoders = {number for number in clauses if number[0] == "Q"}
     lacking = {number for number in clauses if needs[number]} | encoders | {"H4", "H5", "P3"}
-    assert undeclared == lacking | {"H6", "H8", "H9", "Q3"}  # Those need operations that it does not state.
+    assert undeclared == lacking | {"H6", "H8", "H9", "U3"}  # Those need operations that it does not state.
     assert next(iter(clauses)) == "D1"
     assert conform.report["complete"]
 
