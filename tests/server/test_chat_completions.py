@@ -7,7 +7,7 @@ from typing import Literal
 import openai
 import pydantic
 import pytest
-from servers import alone, valid
+from servers import alone, serving, valid
 
 import infermux
 
@@ -36,12 +36,12 @@ def chat(request, server):
 
 
 def test_a_conversation(chat, engine):
-    expected = alone(engine, ("system", "north"), ("user", "Hello"), ("assistant", "ferry"), ("user", "a b"))
+    expected = alone(engine, ("system", "north"), ("user", "Hello"), ("assistant", "ferry"), ("user", "a\nb"))
     messages = [
         {"role": "developer", "content": "north"},
         {"role": "user", "content": "Hello"},
         {"role": "assistant", "content": "ferry"},
-        {"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": " b"}]},
+        {"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]},
     ]
     reply = chat(messages=messages)
     assert (reply.choices[0].message.role, reply.choices[0].message.content) == ("assistant", expected.text)
@@ -120,6 +120,37 @@ def test_reasoning(chat, engine):
     message = chat(extra_body={"chat_template_kwargs": switch}).choices[0].message
     assert expected.reasoning
     assert (message.reasoning_content, message.content) == (expected.reasoning, "")
+
+
+@pytest.mark.parametrize(
+    ("given", "options"),
+    [
+        ({"reasoning_effort": "none"}, {"thinking": False}),
+        ({"reasoning_effort": "minimal"}, {"thinking": True, "max_thinking_tokens": 128}),
+        ({"reasoning_effort": "high"}, {"thinking": True}),
+        ({"reasoning_effort": "low", "max_thinking_tokens": 3}, {"thinking": True, "max_thinking_tokens": 3}),
+    ],
+    ids=str,
+)
+def test_reasoning_effort(server, engine, given, options):
+    expected = alone(engine, max_new_tokens=150, ignore_eos=True, **options)
+    reply = server.chat(max_tokens=150, extra_body=given | {"ignore_eos": True})
+    message, thought = reply.choices[0].message, reply.usage.completion_tokens_details.reasoning_tokens
+    assert (getattr(message, "reasoning_content", ""), message.content) == (expected.reasoning, expected.text)
+    assert thought == expected.num_reasoning_tokens
+    assert bool(thought) == options["thinking"]
+    assert bool(message.content) == (given["reasoning_effort"] != "high")
+
+
+def test_turns_that_a_template_refuses_are_merged(tmp_path, checkpoint):
+    template = (
+        "{% for m in messages %}{% if m.role != loop.cycle('user', 'assistant') %}"
+        "{{ raise_exception('Roles must alternate.') }}{% endif %}[{{ m.content }}]{% endfor %}"
+    )
+    messages = [{"role": "system", "content": "north"}, USER, {"role": "user", "content": "ferry"}]
+    with serving(tmp_path, checkpoint, "--chat-template", template) as strict:
+        merged, one = strict.chat(messages=messages), strict.chat("north\n\nHello world\n\nferry")
+    assert (merged.choices, merged.usage.prompt_tokens) == (one.choices, one.usage.prompt_tokens)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import random
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import psutil
 from servers import send_raw, serving
@@ -76,3 +77,13 @@ def test_a_thousand_mixed_requests(tmp_path, checkpoint):
         print(f"Resident memory: {early >> 20} MiB, then {late >> 20} MiB")
         assert late <= 1.1 * early
         assert 'status="5' not in server.http.get("/metrics").text
+
+
+def test_two_hundred_requests_at_once_all_wait_their_turn(server):
+    with ExitStack() as stack:
+        request = {"prompt": "a", "max_tokens": 1}
+        connections = [stack.enter_context(send_raw(server, request, withheld=1)) for _ in range(200)]
+        server.wait_for("infermux_open_requests", 200)
+        for connection in connections:
+            connection.sendall(b"}")
+        assert {connection.recv(12) for connection in connections} == {b"HTTP/1.1 200"}

@@ -30,6 +30,9 @@ max_num_tokens = 64
 model = "./whisper"
 aliases = "whisper-1"
 
+[models.vectors]
+model = "./embedder"
+
 [models.broken]
 model = "./broken"
 
@@ -77,9 +80,12 @@ def test_five_hundred_requests_that_switch_models(models, expected, tmp_path):
     bound = 4 * (models / "first/model.safetensors").stat().st_size
 
     def one_request(number):
-        name = random.Random(number).choice([*NAMES, *NAMES, "gpt-4o", "whisper-1"])
+        name = random.Random(number).choice([*NAMES, *NAMES, "gpt-4o", "whisper-1", "vectors"])
+        assert number % 10 or server.metric("infermux_loaded_bytes") <= bound
         if name == "whisper-1":
             server.client.audio.transcriptions.create(model=name, file=sound.getvalue())
+        elif name == "vectors":
+            assert server.client.embeddings.create(model=name, input="Hello world").data[0].embedding
         elif number % 2:
             assert text_of(server, name) == expected.get(name, expected["First-One"])
         else:
@@ -92,6 +98,7 @@ def test_five_hundred_requests_that_switch_models(models, expected, tmp_path):
         kinds = {model.id: model.kind for model in server.client.models.list()}
         assert kinds == dict.fromkeys([*NAMES, "broken"], "chat") | {
             "listener": "transcriber",
+            "vectors": "embedder",
             "absent": None,
         }
         for name in NAMES:

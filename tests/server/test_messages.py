@@ -95,3 +95,21 @@ def test_errors_have_anthropics_shape(ask, parameter, kind, words):
         ask(**parameter)
     error = anthropic.types.ErrorResponse.model_validate(caught.value.body).error
     assert error.type == kind and words in error.message
+
+
+def test_thinking_on_a_budget_and_its_count(server, ask, engine):
+    expected = alone(engine, thinking=True, max_thinking_tokens=3, max_new_tokens=20)
+    request = {"messages": [USER], "thinking": {"type": "enabled", "budget_tokens": 3}}
+    thoughts, text = (reply := ask(max_tokens=20, **request)).content
+    assert (thoughts.thinking, text.text) == (expected.reasoning, expected.text)
+    count = server.anthropic.messages.count_tokens(model="tiny", **request).input_tokens
+    assert count == reply.usage.input_tokens > alone(engine).metrics.num_input_tokens
+
+
+def test_the_assistants_last_message_is_continued(ask, engine):
+    expected = alone(engine, ("user", "Hello world"), ("assistant", "ferry"), continue_final_message=True)
+    reply = ask(messages=[USER, {"role": "assistant", "content": "ferry"}])
+    assert (reply.content[0].text, reply.usage.input_tokens) == (
+        expected.text,
+        expected.metrics.num_input_tokens,
+    )

@@ -143,6 +143,15 @@ def test_a_failure_ends_a_stream_in_its_protocols_way(http, engine, path, body, 
         valid(openai.types.responses.ResponseStreamEvent, event)
 
 
+def test_arguments_stream_as_they_come(client, engine):
+    with dictating(engine, CALL):
+        chunks = list(client.chat.completions.create(stream=True, tools=[WEATHER], **REQUEST))
+    first, *others = [call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or ()]
+    assert first.id and first.function.name == WEATHER["function"]["name"]
+    assert len(others) > 1 and not any(call.id or call.function.name for call in others)
+    assert json.loads("".join(call.function.arguments for call in (first, *others))) == {"city": "Oslo"}
+
+
 def test_a_strict_tool_gets_arguments_that_fit(client, engine):
     strict = WEATHER | {"function": WEATHER["function"] | {"strict": True}}
     with dictating(engine, CALL.replace("Oslo", "Rome")):

@@ -18,7 +18,7 @@ class ServerSettings:
     allow_origin: tuple[str, ...] = setting((), "A web origin that may call, such as https://example.com.")
     name: str | None = setting(None, "The name that requests call the first model by. Default: its own.")
     max_sessions: int = setting(16, "Replies that are generated at once.", minimum=1, maximum=1024)
-    max_queue: int = setting(64, "Further requests that may wait; more get 429.", minimum=0)
+    max_queue: int = setting(256, "Further requests that may wait; more get 429.", minimum=0)
     max_body_bytes: int = setting(32 << 20, "A larger request gets 413.", minimum=1)
     max_held_bytes: int = setting(256 << 20, "What all requests' inputs may take; more get 429.", minimum=1)
     max_stored_bytes: int = setting(64 << 20, "Responses kept for previous_response_id.", minimum=0)

@@ -15,7 +15,7 @@ from infermux.server.errors import busy
 T = TypeVar("T")
 SCOPE_KEY = "infermux.visit"
 # A request that holds no more than this is never refused for what the others hold.
-_SMALL_BYTES = 1 << 20
+_SMALL_BYTES = 256 << 10
 
 
 @attrs.define

@@ -114,6 +114,7 @@ class Generator:
             "tools": request.tools or None,
             "template_kwargs": variables or None,
             "on_overflow": on_overflow,
+            "thinking": request.options.get("thinking"),  # It changes the prompt, and so its count.
         }
         # The visit's end also unwinds it, since nothing ends a stream that its client has left.
         with visit.cleanup.enter_context(ExitStack()) as cleanup:

@@ -1,6 +1,7 @@
 """Puts a request's prompt into a session."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -44,7 +45,7 @@ def add_prompt(session: Session, request: TextRequest, pictures: dict[bytes, Pic
 def _message(turn: Turn, picture: Callable[[bytes], Picture]) -> Message:
     return Message(
         role=turn.role,
-        content=tuple(part if isinstance(part, str) else picture(part) for part in turn.parts),
+        content=tuple(_content(turn, picture)),
         reasoning="\n".join(turn.thoughts),
         tool_calls=[
             ToolCall(id=c.id, name=c.name, arguments=call_arguments(c.arguments)) for c in turn.calls
@@ -52,3 +53,12 @@ def _message(turn: Turn, picture: Callable[[bytes], Picture]) -> Message:
         tool_call_id=turn.call_id,
         name=turn.name,
     )
+
+
+def _content(turn: Turn, picture: Callable[[bytes], Picture]) -> Iterator[str | Picture]:
+    """Clients send separate texts as parts, which a session would glue together."""
+    for before, part in itertools.pairwise([b"", *turn.parts]):
+        if isinstance(part, bytes):
+            yield picture(part)
+        else:
+            yield f"\n{part}" if isinstance(before, str) else part
