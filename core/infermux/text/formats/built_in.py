@@ -24,35 +24,36 @@ _HARMONY_CALLS = (
     " to=functions.$name<|channel|>commentary json<|message|>$arguments",
     " to=functions.$name<|channel|>commentary <|constrain|>json<|message|>$arguments",
 )
+BUILT_IN = [
+    ReplyFormat(
+        name="harmony",
+        signs=("<|channel|>analysis<|message|>",),
+        thoughts=("<|channel|>analysis<|message|>", _NEXT_MESSAGE),
+        calls=tuple(CallFormat(call=call, closing="<|call|>") for call in _HARMONY_CALLS),
+        answer_opening=_FINAL,
+        ignored=(_NEXT_MESSAGE, _FINAL, "<|channel|>commentary<|message|>", "<|return|>"),
+    ),
+    ReplyFormat(
+        name="apriel",
+        signs=("[BEGIN FINAL RESPONSE]",),
+        thoughts=("Here are my reasoning steps:\n", "\n[BEGIN FINAL RESPONSE]\n"),
+        ignored=("[END FINAL RESPONSE]",),
+    ),
+    ReplyFormat(name="lfm2", signs=("List of tools: ",), calls=(_PYTHON_LIST,)),
+    ReplyFormat(
+        name="granite-3",
+        signs=("<|tool_call|>",),
+        calls=(CallFormat(opening="<|tool_call|>[", call=_OBJECT, separator=", ", closing="]"),),
+    ),
+    ReplyFormat(
+        name="llama",
+        signs=("<|python_tag|>", "ipython"),
+        calls=(_LLAMA, attrs.evolve(_LLAMA, opening="<|python_tag|>")),
+    ),
+    ReplyFormat(name="hermes", signs=("<tool_call>",), calls=(HERMES,)),
+]
 
 
 @hookimpl
 def infermux_reply_formats() -> list[ReplyFormat]:
-    return [
-        ReplyFormat(
-            name="harmony",
-            signs=("<|channel|>analysis<|message|>",),
-            thoughts=("<|channel|>analysis<|message|>", _NEXT_MESSAGE),
-            calls=tuple(CallFormat(call=call, closing="<|call|>") for call in _HARMONY_CALLS),
-            answer_opening=_FINAL,
-            ignored=(_NEXT_MESSAGE, _FINAL, "<|channel|>commentary<|message|>", "<|return|>"),
-        ),
-        ReplyFormat(
-            name="apriel",
-            signs=("[BEGIN FINAL RESPONSE]",),
-            thoughts=("Here are my reasoning steps:\n", "\n[BEGIN FINAL RESPONSE]\n"),
-            ignored=("[END FINAL RESPONSE]",),
-        ),
-        ReplyFormat(name="lfm2", signs=("List of tools: ",), calls=(_PYTHON_LIST,)),
-        ReplyFormat(
-            name="granite-3",
-            signs=("<|tool_call|>",),
-            calls=(CallFormat(opening="<|tool_call|>[", call=_OBJECT, separator=", ", closing="]"),),
-        ),
-        ReplyFormat(
-            name="llama",
-            signs=("<|python_tag|>", "ipython"),
-            calls=(_LLAMA, attrs.evolve(_LLAMA, opening="<|python_tag|>")),
-        ),
-        ReplyFormat(name="hermes", signs=("<tool_call>",), calls=(HERMES,)),
-    ]
+    return BUILT_IN

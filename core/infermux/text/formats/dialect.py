@@ -9,9 +9,8 @@ import attrs
 from infermux.contract.replies import CallFormat, ReplyFormat
 from infermux.contract.results import Message, ToolCall
 from infermux.text.formats.atoms import common_end, common_start
-from infermux.text.formats.built_in import HERMES
+from infermux.text.formats.built_in import BUILT_IN, HERMES
 from infermux.text.formats.learning_calls import (
-    JSON_ARGUMENTS,
     NAMES,
     TOOLS,
     known_calls,
@@ -115,9 +114,11 @@ class Dialect:
         texts = {habits: self._turn_of(known_calls(1), habits) for habits in _SHAPES}
         shapes = [habits for habits, text in texts.items() if _has_arguments(text)]
         if shapes:
-            habits = self._habits_of(next((h for h in shapes if JSON_ARGUMENTS.search(texts[h])), shapes[0]))
+            habits = self._habits_of(min(shapes, key=lambda shape: _flaws(texts[shape])))
             formats = tuple(map(self._before_the_end, self._formats_written(habits)))
             return Calling(formats=formats, habits=habits, needs_description=not shows_tools)
+        if shows_tools and "tool_calls" in self._renderer.source and not any(texts.values()):
+            return Calling(formats=(), habits=self.habits, needs_description=False)  # It fails on any call.
         known = next((one.calls for one in self._known if one.calls), ())
         habits = attrs.evolve(self.habits, calls_in_text=(known or [HERMES])[0])
         return Calling(
@@ -167,7 +168,8 @@ class Dialect:
         learnt = learn_calls(spell, count)
         formats = [learnt, *self._after_text(learnt, habits)] if learnt else []
         for one in self._known:
-            if one is self._hints.stated or (one.calls and reads_back(one.calls, spell, count)):
+            # Built-in formats have loose signs, so those must read back what the template writes.
+            if one.calls and (one not in BUILT_IN or reads_back(one.calls, spell, count)):
                 formats += one.calls
         return tuple(dict.fromkeys(formats))
 
@@ -210,3 +212,8 @@ class Dialect:
 def _has_arguments(text: str) -> bool:
     """Whether the known call shows at all, even if only in part."""
     return bool(re.search("Qzvalue|qzid0000a", text)) or (NAMES[0] in text and NAMES[1] not in text)
+
+
+def _flaws(text: str) -> tuple[bool, bool]:
+    """A template that wants the arguments in another shape drops them, or prints a Python dict."""
+    return "Qzvalue" not in text, "': 'Qzvalue'" in text

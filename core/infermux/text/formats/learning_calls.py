@@ -39,7 +39,7 @@ _HARD_ARGUMENTS = {
 _SCHEMAS: list[dict[str, Any]] = [
     *({"type": kind} for kind in ("string", "string", "integer", "number", "boolean")),
     {"type": "array", "items": {"type": "string"}},
-    {"type": "object", "properties": {}},
+    {"type": "object", "properties": {}, "additionalProperties": {"type": "string"}},
 ]
 _PROPERTIES = {key: s | {"description": "A value"} for key, s in zip(_HARD_ARGUMENTS, _SCHEMAS, strict=True)}
 TOOLS = [
@@ -54,7 +54,7 @@ TOOLS = [
     for name in NAMES
 ]
 _PAIR = r'\s*"(?:{}|{})"\s*:\s*"(?:{}|{})"\s*'.format(*_KEYS, *_VALUES)
-JSON_ARGUMENTS = re.compile(rf"\{{{_PAIR},{_PAIR}\}}")
+_JSON_ARGUMENTS = re.compile(rf"\{{{_PAIR},{_PAIR}\}}")
 _COUNTER = re.compile(r"\b[012]\b")
 
 
@@ -111,8 +111,8 @@ def _around(before: str, between: str, after: str) -> CallFormat:
 def _syntaxes(spell: Spell) -> Iterator[tuple[Arguments, re.Pattern[str]]]:
     """Guesses at the arguments' syntax, each with a pattern that finds the known arguments."""
     text = spell(known_calls(1))
-    if found := JSON_ARGUMENTS.search(text):
-        yield JsonArguments(is_indented="\n" in found[0]), JSON_ARGUMENTS
+    if found := _JSON_ARGUMENTS.search(text):
+        yield JsonArguments(is_indented="\n" in found[0]), _JSON_ARGUMENTS
         return
     if len(pieces := _with_slots(text).split("$value")) != 3 or not all("$key" in p for p in pieces[:2]):
         return

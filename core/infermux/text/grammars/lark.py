@@ -22,7 +22,8 @@ _INDENTED = {"whitespace_pattern": r"[ \n]{1,40}"}
 
 
 def json_part(schema: Schema, *, is_indented: bool = False) -> Part:
-    return {"json_schema": {**schema, "x-guidance": _INDENTED if is_indented else _COMPACT}}
+    options = (_INDENTED if is_indented else _COMPACT) | {"json_allow_general_unicode_escapes": True}
+    return {"json_schema": {**schema, "x-guidance": options}}
 
 
 def quoted(text: str) -> str:

@@ -112,7 +112,9 @@ class _Calls:
         call = writer.rule(any_of(choices))
         separator = literal(format.separator) if format.separator.strip() else _SPACE
         more = "" if demands.is_one_call else f"({separator} {literal(shared)} {call})*"
-        self._rest = writer.rule(f"{call} {more} {literal(format.closing)}")
+        # Or a line break that ends the turn would have to be the start of another call.
+        end = "" if demands.is_one_call or demands.is_free else _SPACE
+        self._rest = writer.rule(f"{call} {more} {literal(format.closing)} {end}")
         self._shared = (format.opening + shared).lstrip()
         self.start = self._shared + rest
         self.whole = f"{literal(self._shared)} {self._rest}"
