@@ -43,8 +43,8 @@ Logits are compared with the `reference` backend's. In float32, log-probabilitie
 larger. With other types the measure is the KL divergence.
 
 A model with recurrent state cannot be cut back to any token. Where a clause counts the tokens that are
-computed again (S8, S13, P1), such a model may replay from its nearest snapshot. So may one whose sliding-window
-layers keep rings.
+computed again (S8, S13, P1), such a model may replay from its nearest snapshot. So may one whose
+sliding-window layers keep rings.
 """
 FEATURES = """# Features by backend
 
