@@ -89,8 +89,9 @@ def test_after_a_kill_each_result_is_there_once(cli, batch, tmp_path):
         CLEAN.replace("\n", " \r\n\r\n").encode(),
         CLEAN.rstrip().replace("\n", "\r").encode(),
         b"".join(f"{line}\n".encode("utf-8-sig") for line in LINES),
+        CLEAN.replace('{"custom_id"', '{"url": null, "prompt": null, "custom_id"').encode(),
     ],
-    ids=["bom", "powershell", "blank lines", "no last line end", "joined files"],
+    ids=["bom", "powershell", "blank lines", "no last line end", "joined files", "pandas"],
 )
 def test_files_as_people_save_them(tmp_path, saved):
     jobs = jobs_of(tmp_path / "in.jsonl", saved)
@@ -106,6 +107,7 @@ def test_files_as_people_save_them(tmp_path, saved):
         (b"[" * 100_000, "nested too deeply"),
         (b'{"question": "b"}', "It needs 'body'"),
         (b'{"body": {}, "url": "/metrics"}', "one of: /v1/chat/completions"),
+        (b'{"body": "b"}', "must be a JSON object"),
         (b'{"prompt": "b", "stream": true}', "cannot stream"),
         (b'{"prompt": "b", "custom_id": []}', "custom_id must be text"),
     ],

@@ -7,6 +7,7 @@ import hypothesis.strategies as st
 import pytest
 from starlette.testclient import TestClient
 
+from infermux import InputError
 from infermux.server.app import create_app
 from infermux.server.page import PUBLIC_PATHS
 from infermux.server.page.markdown import MAX_CHARACTERS, render
@@ -66,6 +67,21 @@ def test_markup_and_other_links_than_to_the_web_stay_text(text):
 def test_an_image_is_a_link_and_a_table_has_no_style():
     assert html_of("![a](https://example.com/a)") == '<p>!<a href="https://example.com/a">a</a></p>\n'
     assert '<th class="right">a</th>' in html_of("|a|\n|-:|")
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["[" * 30_000, ">" * 99 + "a\n" * 15_000, "|a" * 250 + "\n" + "|-" * 250 + "\na" * 250],
+    ids=["brackets", "quotes", "table"],
+)
+def test_costly_markdown_is_refused(text):
+    with pytest.raises(InputError, match="steps"):
+        render(text)
+
+
+def test_real_markdown_is_within_the_limits(pytestconfig):
+    for page in (pytestconfig.rootpath / "docs").glob("*.md"):
+        assert "<h1>" in html_of((page.read_text(encoding="utf-8") * 30)[:MAX_CHARACTERS])
 
 
 @hypothesis.settings(max_examples=300, derandomize=True, deadline=None, database=None)

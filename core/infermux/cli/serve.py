@@ -64,5 +64,6 @@ def serve(*, config: Config, request: dict[str, Any]) -> None:
         with progress_display() as progress:
             models = stack.enter_context(served.load_served(config, settings.name, progress, settings))
         note(f"Serving {', '.join(models.names)} on {process.url_of(listener)}/v1")
+        note(f"The chat page is at {process.url_of(listener)}/")
         stack.enter_context(log.logging_to_standard_error(quiet=settings.quiet))
         process.run(app.create_app(models, settings), listener, settings)

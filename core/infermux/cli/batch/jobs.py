@@ -42,6 +42,8 @@ def read_jobs(path: Path, flags: Mapping[str, Any], system: str | None, manner: 
         try:
             given = _parse(line) if is_json else _text(line)
             given = given if isinstance(given, dict) else {"prompt": given}
+            # A table that is saved as JSON has null in each column that a row does not use.
+            given = {key: value for key, value in given.items() if value is not None}
             custom_id = _custom_id(given.pop("custom_id", custom_id))
             if (first := first_lines.setdefault(custom_id, number)) != number:
                 raise ValueError(f"Its custom_id is also that of line {first}. Give each line its own.")
@@ -104,8 +106,12 @@ def _request(given: dict[str, Any], system: str | None) -> tuple[str, dict[str, 
         method, url, body = given.pop("method", "POST"), given.pop("url", _CHAT), given.pop("body")
         if given:
             raise ValueError(f"{min(given)!r:.40} belongs in the body, or nowhere.")
-        if str(method).upper() != "POST" or url not in _URLS or not isinstance(body, dict):
-            raise ValueError(f"A request is a POST of a JSON object to one of: {', '.join(_URLS)}.")
+        if str(method).upper() != "POST" or url not in _URLS:
+            raise ValueError(
+                f"It is a {method!r:.20} to {url!r:.60}, not a POST to one of: {', '.join(_URLS)}."
+            )
+        if not isinstance(body, dict):
+            raise ValueError(f"Its body must be a JSON object, not {body!r:.40}.")
     elif "messages" in given:
         url, body = _CHAT, given
     elif isinstance(prompt := given.pop("prompt", None), str):

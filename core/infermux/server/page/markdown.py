@@ -4,13 +4,18 @@ import re
 from collections.abc import Sequence
 
 from markdown_it import MarkdownIt
+from markdown_it.rules_block import StateBlock
+from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
 from pydantic import Field
 
+from infermux.contract.errors import InputError
 from infermux.server.bodies import Body
 from infermux.server.events import Json
 
 MAX_CHARACTERS = 1 << 15
+# That much prose takes about 5,000. Deep quotes and wide tables can take millions.
+_MOST_STEPS = 20_000
 
 
 class MarkdownBody(Body):
@@ -22,14 +27,24 @@ class _Parser(MarkdownIt):
         return bool(re.match(r"https?://|mailto:", url, re.IGNORECASE))
 
 
+def _count_step(state: StateBlock | StateInline, *_: object) -> bool:
+    """A rule that is tried at every line and at every mark within one, and matches nothing."""
+    state.env["steps"] += 1
+    if state.env["steps"] + len(state.tokens) > _MOST_STEPS:
+        raise InputError(f"The Markdown takes over the limit of {_MOST_STEPS:,} steps to read.")
+    return False
+
+
 # An image stays a link, so that a reply cannot make the browser call anybody. A reference could change
 # text that came long before it, so it stays as it is written.
-_PARSER = _Parser("js-default", {"breaks": True}).disable(["image", "reference"])
+_PARSER = _Parser("js-default", {"breaks": True, "maxNesting": 32}).disable(["image", "reference"])
+_PARSER.block.ruler.before("table", "count", _count_step, {"alt": ["paragraph", "blockquote", "list"]})
+_PARSER.inline.ruler.before("text", "count", _count_step)
 
 
 def render(text: str) -> Json:
     """`settled` is the first `settled_lines`, which no later text can change and the page drops."""
-    tokens = _PARSER.parse(text)
+    tokens = _PARSER.parse(text, {"steps": 0})
     for token in tokens:
         if style := token.attrs.pop("style", None):  # The page's policy forbids inline styles.
             token.attrs["class"] = str(style).removeprefix("text-align:")

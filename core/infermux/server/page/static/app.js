@@ -61,7 +61,7 @@ function takeLastTurn() {
 async function ask(takeMessage) {
   notify();
   if (!chosenModels().length) await offerModels();
-  if (running) return;
+  if (running || !chat) return;
   const turn = { ...takeMessage(), replies: chosenModels().map(newReply) };
   const { node, views } = drawTurn(turn);
   chat.turns.push(turn);
