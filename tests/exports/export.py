@@ -5,6 +5,7 @@ The vendors' pins conflict, so tox runs this once in an environment for each.
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -72,11 +73,17 @@ def intel(model, folder, weights):
         yield pipeline.generate(ids, max_new_tokens=NEW_TOKENS, do_sample=False).tokens[0]
 
 
-def optimum_cli(target, model, folder, *flags):
-    task = ["--task", "text-generation-with-past"]
-    subprocess.run(
-        ["optimum-cli", "export", target, "-m", download(model), *task, *flags, folder], check=True
+def optimum_cli(target, model, folder, *flags, task="text-generation-with-past"):
+    command = ["optimum-cli", "export", target, "-m", download(model), "--task", task]
+    subprocess.run([*command, *flags, folder], check=True)
+
+
+def export_encoder(model, folder, target, task):
+    """Laid out as sentence-transformers saves an export: in a subfolder, among the model's small files."""
+    shutil.copytree(
+        download(model), folder, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True
     )
+    optimum_cli(target, model, folder / target, "--library", "transformers", task=task)
 
 
 EXPORTS = {
@@ -88,6 +95,11 @@ EXPORTS = {
     "intel-int8": (intel, SMOL, "int8"),
     "intel-gpt2": (intel, GPT2, "fp32"),
 }
+EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
+ENCODERS = {
+    "intel-embedder": (EMBEDDER, "openvino", "feature-extraction"),
+    "optimum-reranker": (RERANKER, "onnx", "text-classification"),
+}
 
 if __name__ == "__main__":
     os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1", CI="true")
@@ -96,3 +108,7 @@ if __name__ == "__main__":
         if vendor.__name__ == sys.argv[1] and not (folder / RECORD).exists():
             replies = list(vendor(model, folder, weights))
             (folder / RECORD).write_text(json.dumps(list(zip(PROMPTS[model], replies, strict=True))))
+    for name, (model, target, task) in ENCODERS.items():
+        folder = Path(os.environ["VENDOR_EXPORTS"], name)
+        if name.startswith(sys.argv[1]) and not (folder / target / "config.json").exists():
+            export_encoder(model, folder, target, task)
