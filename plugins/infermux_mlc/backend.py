@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from infermux.plugin import (
-    DENSE_OPERATIONS,
+    ALL_OPERATIONS,
     Backend,
     Device,
     Encoder,
@@ -22,7 +22,7 @@ from infermux_mlc.options import MLCOptions
 class MLCBackend(Backend):
     name = "mlc"
     api_version = (1, 1)
-    operations = DENSE_OPERATIONS
+    operations = ALL_OPERATIONS
     formats = ("mlc", "safetensors", "gguf")
     options = MLCOptions
     install_hint = install.APACHE_TVM

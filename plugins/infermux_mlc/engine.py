@@ -1,17 +1,21 @@
 from pathlib import Path
+from typing import Any
 
 from infermux.plugin import (
+    Decoder,
     DecoderEngine,
     LoadRequest,
     ModelError,
     UnsupportedFeatureError,
-    require_activations,
 )
 from infermux_mlc.convert.converter import convert
+from infermux_mlc.cpu.decoder import CpuDecoder
+from infermux_mlc.cpu.library import is_cpu_library, read_cpu_library
 from infermux_mlc.decode.decoder import MLCDecoder
-from infermux_mlc.decode.library import load_library, require_loadable
-from infermux_mlc.devices.building import activation_types, library_for
+from infermux_mlc.decode.library import load_library
+from infermux_mlc.devices.building import library_for
 from infermux_mlc.devices.discovery import largest_buffer, use_threads
+from infermux_mlc.devices.loading import open_module, require_loadable
 from infermux_mlc.format.conversation import read_assets
 from infermux_mlc.format.folder import Folder, read_folder
 from infermux_mlc.format.program import MAX_ROWS, PAGE
@@ -22,15 +26,20 @@ _DEFAULT_GPU_TOKENS = 8192
 
 class MLCEngine(DecoderEngine):
     def __init__(self, request: LoadRequest) -> None:
-        folder = read_folder(request.model.path.parent if request.model.format == "mlc" else convert(request))
+        given = _given_library(request)
+        module = open_module(given, request.device) if given else None
+        if request.model.format == "mlc":
+            folder = read_folder(request.model.path.parent)
+        else:
+            folder = read_folder(convert(request, in_panels=module is None or is_cpu_library(module)))
         _require_runnable(request, folder)
         assets = read_assets(request.model, folder)
-        path = _given_library(request) or library_for(request, folder)
-        super().__init__(request, lambda: _open_decoder(request, folder, path, assets.window), assets)
+        path = given or library_for(request, folder)
+        module = open_module(path, request.device) if module is None else module
+        super().__init__(request, lambda: _open_decoder(request, folder, path, module, assets.window), assets)
 
 
 def _require_runnable(request: LoadRequest, folder: Folder) -> None:
-    require_activations(request, folder.weights, activation_types(request, folder))
     if folder.program and folder.program.layout != request.device.kind:
         raise ModelError(
             f"The weights of {request.model.name} are packed for a {folder.program.layout.upper()}, and "
@@ -47,17 +56,27 @@ def _given_library(request: LoadRequest) -> Path | None:
     return path
 
 
-def _open_decoder(request: LoadRequest, folder: Folder, path: Path, window: int | None) -> MLCDecoder:
+def _open_decoder(
+    request: LoadRequest, folder: Folder, path: Path, module: Any, window: int | None
+) -> Decoder[Any]:
     use_threads(request.threads)
-    library = load_library(path, folder, request.device)
-    built_with = library.metadata.get("activations", folder.dtype)
-    wanted = request.settings.activation_data_type
-    if wanted not in ("default", built_with):
-        raise UnsupportedFeatureError(
-            f"activation_data_type='{wanted}' was asked for, but mlc's library {path} was compiled for "
-            f"{built_with}. Leave model_lib unset, or use activation_data_type='default'."
-        )
+    if folder.program and is_cpu_library(module):
+        kernels = read_cpu_library(path, module, request.device)
+        _require_built_with(request, path, kernels.activations, kernels.cache_type)
+        longest = request.settings.max_num_tokens or window or 0
+        return CpuDecoder(request, kernels, folder, folder.program, longest)
+    library = load_library(path, module, folder, request.device)
+    _require_built_with(request, path, library.metadata.get("activations", folder.dtype), folder.dtype)
     return MLCDecoder(library, folder, _pool_tokens(request, folder, window))
+
+
+def _require_built_with(request: LoadRequest, path: Path, activations: str, cache_type: str) -> None:
+    for setting, built_with in {"activation_data_type": activations, "kv_cache_type": cache_type}.items():
+        if (wanted := getattr(request.settings, setting)) not in ("default", built_with):
+            raise UnsupportedFeatureError(
+                f"{setting}='{wanted}' was asked for, but mlc's library {path} was compiled for "
+                f"{built_with}. Leave model_lib unset, or use {setting}='default'."
+            )
 
 
 def _pool_tokens(request: LoadRequest, folder: Folder, window: int | None) -> int:

@@ -1,6 +1,6 @@
 """What the registry sees."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,11 @@ class ReferenceBackend(Backend):
 
     def check_checkpoint(self, name: str, config: Mapping[str, Any]) -> None:
         require_convertible(name, config, "Export it for another backend.")
+
+    def eager_operations(self, tokens: Sequence[int]) -> Any:
+        from infermux_reference.eager import EagerOperations
+
+        return EagerOperations(tokens)
 
     def create_engine(self, request: LoadRequest) -> Engine:
         from infermux_reference.engine import ReferenceEngine

@@ -1,15 +1,16 @@
 """A mixture of experts, one expert at a time."""
 
+from collections.abc import Callable
+
 import numpy as np
 
-from infermux.plugin import ClampedGate, Experts, Floats, Linear
+from infermux.plugin import ClampedGate, Experts, Floats, Linear, Matrix
 from infermux_reference.functions import FUNCTIONS, sigmoid
 
 
 class Mixture:
-    def __init__(self, experts: Experts) -> None:
-        self._experts = experts
-        self._gate_up, self._down = ([*map(_load, part)] for part in (experts.gate_up, experts.down))
+    def __init__(self, experts: Experts, load: Callable[[Matrix], Floats]) -> None:
+        self._experts, self._load = experts, load
 
     def mix(self, x: Floats, scores: Floats) -> Floats:
         best = np.argsort(-scores, axis=1, kind="stable")[:, : self._experts.chosen]
@@ -19,9 +20,8 @@ class Mixture:
         y = np.zeros_like(x)
         for expert in np.unique(best):
             rows, places = np.nonzero(best == expert)
-            (gate_up, first_bias), (down, second_bias) = self._gate_up[expert], self._down[expert]
-            gated = self._gated(*np.split(x[rows] @ gate_up.T + first_bias, 2, axis=1))
-            y[rows] += (gated @ down.T + second_bias) * weights[rows, places, None]
+            gated = self._gated(*np.split(self._times(x[rows], self._experts.gate_up[expert]), 2, axis=1))
+            y[rows] += self._times(gated, self._experts.down[expert]) * weights[rows, places, None]
         return y
 
     def _gated(self, gate: Floats, up: Floats) -> Floats:
@@ -30,6 +30,6 @@ class Mixture:
         gate = np.minimum(gate, function.limit)
         return gate * sigmoid(function.slope * gate) * (up.clip(-function.limit, function.limit) + 1)
 
-
-def _load(linear: Linear) -> tuple[Floats, Floats | float]:
-    return linear.weight.load(), 0 if linear.bias is None else linear.bias
+    def _times(self, x: Floats, linear: Linear) -> Floats:
+        y: Floats = x @ self._load(linear.weight).T
+        return y if linear.bias is None else y + linear.bias

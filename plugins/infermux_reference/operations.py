@@ -136,7 +136,7 @@ class NumpyOperations:
         return self._record(lambda _, x: x[:, picked], x)
 
     def experts(self, x: int, scores: int, experts: Experts) -> int:
-        mixture = Mixture(experts)
+        mixture = Mixture(experts, self._load)
         return self._record(lambda _, x, scores: mixture.mix(x, scores), x, scores)
 
     def convolution(self, x: int, convolution: Convolution) -> int:

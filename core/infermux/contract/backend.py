@@ -13,8 +13,8 @@ from infermux.contract.files import ModelFiles, Store
 from infermux.contract.graph import CheckedGraph, Graph
 from infermux.contract.model.encoders import EncoderFamily
 from infermux.contract.model.family import Family
-from infermux.contract.operations import BASIC_OPERATIONS
-from infermux.contract.protocols import Engine, Progress
+from infermux.contract.operations import BASIC_OPERATIONS, Operations
+from infermux.contract.protocols import Engine, Floats, Progress
 from infermux.contract.replies import ReplyFormat
 from infermux.contract.results import Message
 from infermux.contract.settings import EngineSettings, Request
@@ -51,6 +51,8 @@ class Catalog:
     reply_formats: tuple[ReplyFormat, ...] = ()
     #: The encoders that plugins bring, by model type.
     encoders: Mapping[str, EncoderFamily] = attrs.Factory(dict)
+    #: The `reference` backend's `eager_operations`.
+    eager_operations: Callable[[Sequence[int]], Operations[Floats]] | None = None
 
 
 @attrs.frozen(kw_only=True)
@@ -158,6 +160,10 @@ class Backend(ABC):
         """
         has_own = type(self).load_encoder is not Backend.load_encoder
         return ["safetensors"] * has_own + ["onnx"] * self.runs_graphs(device)
+
+    def eager_operations(self, tokens: Sequence[int]) -> Operations[Floats]:
+        """Operations on these tokens whose values are arrays. Calibration runs on those of `reference`."""
+        raise UnsupportedFeatureError(f"The {self.name} backend computes nothing while a model is built.")
 
     def default_weights(self, device: Device) -> WeightType:
         """What `weights = "auto"` converts a checkpoint to."""

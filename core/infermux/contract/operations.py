@@ -74,6 +74,9 @@ class Matrix:
     sensitive: bool = False
     #: Set where the file is quantised and `weights` is `auto`. They hold the same values as `load` gives.
     blocks: StoredBlocks | None = None
+    #: The rows that it multiplies on a sample text, `[tokens, inputs]`, which show whose errors matter most.
+    #: They are computed when asked for, a layer at a time, so ask while the matrix is being built.
+    sample_inputs: Callable[[], Floats] | None = None
 
 
 @attrs.frozen(kw_only=True)
@@ -213,6 +216,10 @@ class Architecture(Protocol):
     @property
     def block_formats(self) -> Collection[BlockFormat]:
         """Those of the matrices that have `blocks`."""
+
+    @property
+    def operations(self) -> frozenset[str]:
+        """The methods that `build` calls."""
 
     def build(self, operations: Operations[T]) -> T:
         """Apply `operations` from the embedding to the logits."""

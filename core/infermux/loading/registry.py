@@ -92,7 +92,9 @@ class Registry:
         operations = {
             b.name: b.operations if states_more(b) else BASIC_OPERATIONS for b in self.backends.values()
         }
+        reference = self.backends.get("reference")
         return Catalog(
+            eager_operations=reference.eager_operations if reference else None,
             reply_formats=self._reply_formats,
             families=self._families,
             operations=operations,

@@ -13,11 +13,13 @@ from infermux.contract.backend import Catalog, LoadRequest
 from infermux.contract.errors import ModelError, UnsupportedFeatureError
 from infermux.contract.files import SIDE_FILES, STAMP_FILE, ModelFiles
 from infermux.contract.model.family import LanguageModel
-from infermux.contract.operations import Architecture
+from infermux.contract.operations import Architecture, Operations
+from infermux.contract.protocols import Floats
 from infermux.models.checkpoint import Checkpoint
 from infermux.models.describing import describe_model, graph_digest, require_operations
 from infermux.models.gguf.naming import GGUF
 from infermux.models.gguf.opening import require_translated, unconverted
+from infermux.models.graph.calibration import sample_tokens
 from infermux.models.graph.lowering import lower
 from infermux.models.graph.replay import GraphArchitecture
 from infermux.models.graph.weights import Weights
@@ -68,7 +70,14 @@ def read_architecture(request: LoadRequest, stage: str = "load") -> Architecture
     else:
         stored = Checkpoint(model.path, on_read)
         weights = Weights(graph, plain_tensors(stored, model.read_json("config.json")))
-    return GraphArchitecture(graph.logits, weights, graph.max_positions)
+    tokenizer, eager_operations = model.find("tokenizer.json"), request.catalog.eager_operations
+    if tokenizer is None or eager_operations is None:
+        return GraphArchitecture(graph.logits, weights, graph.max_positions)
+
+    def calibrate() -> Operations[Floats]:
+        return eager_operations(sample_tokens(tokenizer, graph.logits.width, graph.max_positions))
+
+    return GraphArchitecture(graph.logits, weights, graph.max_positions, calibrate)
 
 
 def _described(request: LoadRequest) -> LanguageModel:

@@ -6,17 +6,27 @@ from pathlib import Path
 
 import cattrs
 
-from infermux_mlc.compiler.build import build
-from infermux_mlc.format.job import STAGE_DONE, Job
+from infermux_mlc.format.job import STAGE_DONE, CpuJob, GpuJob
 
 
-def main(job: str, library: str) -> None:
+def main(job_file: str, library: str) -> None:
     def stage_done() -> None:
         print(STAGE_DONE, flush=True)
 
-    executable = build(cattrs.structure(json.loads(Path(job).read_bytes()), Job), stage_done)
+    job = json.loads(Path(job_file).read_bytes())
+    if "kernels" in job:  # Each side's imports take seconds.
+        from infermux_mlc.compiler.cpu import library as for_cpu
+
+        built = for_cpu.build(cattrs.structure(job, CpuJob), stage_done)
+    else:
+        from infermux_mlc.compiler.gpu import library as for_gpu
+
+        built = for_gpu.build(cattrs.structure(job, GpuJob), stage_done)
     stage_done()
-    executable.export_library(library)
+    if library.endswith(".ll"):
+        built.write_to_file(library, "ll")
+    else:
+        built.export_library(library)
     stage_done()
 
 

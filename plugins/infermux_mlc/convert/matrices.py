@@ -1,40 +1,66 @@
-"""Packs a matrix in each weight type, as `Packing.parts` describes it."""
+"""Chooses how each matrix is stored, and writes it out."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from infermux.plugin import Floats, pack_nibbles, quantize_int4, quantize_int8, to_float16
-from infermux_mlc.format.program import BLOCK, GROUP, INT8_ZERO, Layout, Packing
+from infermux.plugin import Matrix
+from infermux_mlc.convert.panels import pack_blocks, pack_floats, round_to_blocks
+from infermux_mlc.convert.parts import pack
+from infermux_mlc.convert.spreading import pack_spread
+from infermux_mlc.format.panels import GROUP, Kind
+from infermux_mlc.format.program import Format, Layout, Packing
+
+Write = Callable[[str, NDArray[Any]], None]
 
 
-def pack(weights: Floats, packing: Packing, layout: Layout) -> list[NDArray[Any]]:
-    parts = zip(_by_output(weights, packing, layout), packing.parts(layout), strict=True)
-    narrowed = (to_float16(a) if part.dtype == "float16" else np.asarray(a, part.dtype) for a, part in parts)
-    return [_in_blocks(array) if layout == "cpu" else array for array in narrowed]
+class Matrices:
+    """Without `in_panels`, a CPU's matrices are stored as the first release's libraries take them."""
+
+    def __init__(self, weights: Format, layout: Layout, write: Write, *, in_panels: bool) -> None:
+        self._weights, self._layout, self._write, self._in_panels = weights, layout, write, in_panels
+        self._packings: dict[str, Packing] = {}
+
+    def add(self, matrix: Matrix, name: str | None = None) -> Packing:
+        """Tied matrices are written once."""
+        name = name or matrix.name
+        if name not in self._packings:
+            weights: Format = "int8" if self._weights == "int4" and matrix.sensitive else self._weights
+            kind = _kind(matrix, weights) if self._in_panels else None
+            packing = Packing(outputs=matrix.shape[0], inputs=matrix.shape[1], format=weights, kind=kind)
+            for part, array in self._packed(matrix, packing).items():
+                self._write(f"{name}.{part}", array)
+            self._packings[name] = packing
+        return self._packings[name]
+
+    def _packed(self, matrix: Matrix, packing: Packing) -> dict[str, NDArray[Any]]:
+        if packing.kind is None:
+            arrays = pack(matrix.load(), packing, self._layout)
+            return {part.name: x for part, x in zip(packing.parts(self._layout), arrays, strict=True)}
+        panels = packing.panels
+        if not panels.is_quantised:
+            return {"panels": pack_floats(matrix.load(), panels)}
+        if panels.is_spread:
+            inputs = matrix.sample_inputs() if matrix.sample_inputs and panels.bits == 4 else None
+            packed, factors = pack_spread(matrix.load(), panels, inputs)
+            return {"panels": packed, "factors": np.asarray(factors, np.float32)}
+        blocks = matrix.blocks.load() if matrix.blocks else round_to_blocks(matrix.load())
+        return {"panels": pack_blocks(blocks, panels)}
 
 
-def _by_output(weights: Floats, packing: Packing, layout: Layout) -> list[NDArray[Any]]:
-    if packing.format == "int8":
-        quantized = quantize_int8(weights)
-        unsigned = _padded(quantized.values[:, 0], packing).view(np.uint8) ^ np.uint8(INT8_ZERO)
-        return [unsigned.view("<u4"), quantized.scales]
-    if packing.format == "int4":
-        quantized = quantize_int4(weights, GROUP)
-        assert quantized.zero_points is not None
-        words = pack_nibbles(quantized.values.reshape(packing.outputs, -1)).view("<u4")
-        return [words, quantized.scales, quantized.zero_points]
-    return [_padded(weights, packing) if layout == "cpu" else weights]
-
-
-def _padded(values: NDArray[Any], packing: Packing) -> NDArray[Any]:
-    missing = packing.padded_inputs - packing.inputs
-    return np.pad(values, [(0, 0), (0, missing)]) if missing else values
-
-
-def _in_blocks(values: NDArray[Any]) -> NDArray[Any]:
-    """`[outputs, columns]` to `[blocks, columns, BLOCK]`, so that a thread reads one stream."""
-    if missing := -len(values) % BLOCK:
-        values = np.concatenate([values, np.zeros((missing, *values.shape[1:]), values.dtype)])
-    return values.reshape(-1, BLOCK, *values.shape[1:]).swapaxes(1, 2)
+def _kind(matrix: Matrix, weights: Format) -> Kind:
+    if weights == "float32" or weights == "float16":
+        return weights
+    if matrix.blocks:
+        stored = matrix.blocks.format
+        if stored.group_size % GROUP or stored.bits > 8:
+            return "spread8"
+        if stored.has_offsets:
+            return "offset4" if stored.bits <= 4 else "offset8"
+        return "blocks4" if stored.bits <= 4 else "blocks8"
+    if weights == "int8":
+        return "spread8"
+    # At 4 bits, spreading only pays once the inputs' outliers are known.
+    return "spread4" if matrix.sample_inputs else "offset4"

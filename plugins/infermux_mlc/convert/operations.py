@@ -1,15 +1,12 @@
 """The core's operations, recorded as a `Program` while their weights are written out."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import attrs
 import numpy as np
-from numpy.typing import NDArray
 
 from infermux.plugin import (
     Activation,
-    Architecture,
     Attention,
     Floats,
     Function,
@@ -20,45 +17,35 @@ from infermux.plugin import (
     UnsupportedFeatureError,
     require_handled,
 )
-from infermux_mlc.convert.matrices import pack
-from infermux_mlc.format.program import LONG, Format, Heads, Layout, Node, Packing, Program
-
-Write = Callable[[str, NDArray[Any]], None]
+from infermux_mlc.convert.matrices import Matrices, Write
+from infermux_mlc.format.program import LONG, Heads, Layout, Node, Packing, Program
 
 _ATTENTION_FIELDS = {"layer", "heads", "kv_heads", "head_size", "scale", "window", "query_norm", "key_norm"}
 _ATTENTION_FIELDS |= {"rope_frequencies", "long_rope_frequencies", "rotary_size", "rope_scale"}
 
 
-def record(architecture: Architecture, weights: Format, layout: Layout, write: Write) -> Program:
-    recorder = Recorder(weights, layout, write)
-    architecture.build(recorder)
-    if len(recorder.heads) != 1:
-        raise UnsupportedFeatureError(
-            "This model's layers differ in their attention heads, which the mlc backend does not handle. "
-            "Choose another backend."
-        )
-    return Program(layout=layout, heads=recorder.heads.pop(), nodes=tuple(recorder.nodes))
-
-
 class Recorder:
-    """A value is the index of the node that gives it."""
+    """The operations of every device. A value is the index of the node that gives it."""
 
-    def __init__(self, weights: Format, layout: Layout, write: Write) -> None:
+    def __init__(self, matrices: Matrices, write: Write) -> None:
         self.nodes: list[Node] = []
-        self.heads: set[Heads] = set()
-        self._weights, self._layout, self._write = weights, layout, write
-        self._packings: dict[str, Packing] = {}
+        self._heads: Heads | None = None
+        self._matrices, self._write = matrices, write
         self._known_angles: dict[object, int] = {}
 
+    def program(self, layout: Layout) -> Program:
+        heads = self._heads or Heads(queries=0, keys=0, size=0)
+        return Program(layout=layout, heads=heads, nodes=tuple(self.nodes))
+
     def embedding(self, table: Matrix) -> int:
-        packing = self._matrix(table, sensitive=True)
+        packing = self._matrices.add(attrs.evolve(table, sensitive=True))
         return self._add(
             Node(operation="embedding", width=packing.inputs, weights=table.name, packing=packing)
         )
 
     def replace_rows(self, x: int) -> int:
-        """The decoder does it, between the library's `embed` and the rest."""
-        if self.nodes[x].operation != "embedding":
+        """The decoder does it, after the first node."""
+        if x != 0:
             raise UnsupportedFeatureError(
                 "This model takes an image's rows after its first operations, which the mlc backend does "
                 "not handle. Choose another backend."
@@ -67,7 +54,7 @@ class Recorder:
 
     def linear(self, x: int, linear: Linear) -> int:
         require_handled(linear, {"weight", "bias", "lora_rank"}, "mlc")
-        name, packing = linear.weight.name, self._matrix(linear.weight, sensitive=linear.weight.sensitive)
+        name, packing = linear.weight.name, self._matrices.add(linear.weight)
         width = packing.outputs
         y = self._add(Node(operation="linear", width=width, inputs=(x,), weights=name, packing=packing))
         if linear.bias is not None:
@@ -82,17 +69,7 @@ class Recorder:
         return self._add(node, norm.weight)
 
     def attention(self, qkv: int, attention: Attention) -> int:
-        require_handled(attention, _ATTENTION_FIELDS, "mlc")
-        heads = Heads(queries=attention.heads, keys=attention.kv_heads, size=attention.head_size)
-        self.heads.add(heads)
-        node = Node(
-            operation="attention",
-            width=heads.queries * heads.size,
-            inputs=(self._rotate(qkv, attention),),
-            layer=attention.layer,
-            window=attention.window,
-        )
-        return self._add(node)
+        return self._add(self._attention(qkv, attention))
 
     def activation(self, x: int, activation: Activation) -> int:
         require_handled(activation, {"function", "size"}, "mlc")
@@ -140,22 +117,29 @@ class Recorder:
         )
         return self._add(node, np.concatenate([norm.weight, norm.bias]))
 
-    def _matrix(self, matrix: Matrix, *, sensitive: bool) -> Packing:
-        if matrix.name not in self._packings:
-            kind: Format = "int8" if self._weights == "int4" and sensitive else self._weights
-            packing = Packing(outputs=matrix.shape[0], inputs=matrix.shape[1], format=kind)
-            arrays = pack(matrix.load(), packing, self._layout)
-            for part, array in zip(packing.parts(self._layout), arrays, strict=True):
-                self._write(f"{matrix.name}.{part.name}", array)
-            self._packings[matrix.name] = packing
-        return self._packings[matrix.name]
+    def _attention(self, qkv: int, attention: Attention, *, has_keys: bool = True) -> Node:
+        require_handled(attention, _ATTENTION_FIELDS, "mlc")
+        return Node(
+            operation="attention" if has_keys else "shared_attention",
+            width=attention.heads * attention.head_size,
+            heads=self._own_heads(attention),
+            inputs=(self._rotate(qkv, attention, has_keys=has_keys),),
+            layer=attention.layer,
+            window=attention.window,
+        )
+
+    def _own_heads(self, attention: Attention, *, has_keys: bool = True) -> Heads | None:
+        """`None` for the program's."""
+        heads = Heads(queries=attention.heads, keys=attention.kv_heads * has_keys, size=attention.head_size)
+        self._heads = self._heads or heads
+        return None if heads == self._heads else heads
 
     def _adapter_matrix(self, x: int, name: str, outputs: int) -> int:
         packing = Packing(outputs=outputs, inputs=self.nodes[x].width, format="float32")
         node = Node(operation="linear", width=outputs, inputs=(x,), weights=name, packing=packing)
         return self._add(attrs.evolve(node, from_adapter=True))
 
-    def _rotate(self, qkv: int, attention: Attention) -> int:
+    def _rotate(self, qkv: int, attention: Attention, *, has_keys: bool = True) -> int:
         norms = [norm for norm in (attention.query_norm, attention.key_norm) if norm]
         angles = self._angles(attention)
         node = Node(
@@ -165,6 +149,7 @@ class Recorder:
             rotary_size=self.nodes[angles].width,
             epsilons=_epsilons(norms),
             scale=float(attention.scale),
+            heads=self._own_heads(attention, has_keys=has_keys),
         )
         return self._add(node, np.concatenate([norm.weight for norm in norms]) if norms else None)
 

@@ -49,6 +49,7 @@ class MLCDecoder(Decoder[PagedCache]):
         self.info = DecoderInfo(
             vocab_size=self._measure_vocabulary(),
             weights=folder.weights,
+            cache_type=folder.dtype,
             cache_bytes_per_token=folder.layers * folder.layer_bytes_per_token,
             features={feature for feature, is_present in features.items() if is_present},
             capacity=min([pool_tokens, *(window for window in windows if window > 0)]),

@@ -9,7 +9,7 @@ import tvm
 import tvm_ffi
 
 from infermux.plugin import Adapter, CacheSpec
-from infermux_mlc.convert.matrices import pack
+from infermux_mlc.convert.parts import pack
 from infermux_mlc.decode.library import Library
 from infermux_mlc.devices.discovery import turn_on
 from infermux_mlc.format.program import LONG, Program

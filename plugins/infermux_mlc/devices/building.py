@@ -22,15 +22,20 @@ from infermux.plugin import (
     LoadRequest,
     ModelError,
     UnsupportedFeatureError,
+    choose_kv_cache_type,
+    require_activations,
     source_digest,
 )
+from infermux_mlc.cpu.planner import make_plan
 from infermux_mlc.devices import install
 from infermux_mlc.devices.discovery import kind_of, target_of
 from infermux_mlc.format.folder import CONFIG_FILE, Folder
-from infermux_mlc.format.job import STAGE_DONE, STAGES, Job, Target
+from infermux_mlc.format.job import STAGE_DONE, STAGES, CpuJob, GpuJob, Target
 from infermux_mlc.format.program import Heads, Program
 
 LIBRARY_FILE = "model" + {"darwin": ".dylib", "win32": ".dll"}.get(sys.platform, ".so")
+# LLVM's own text, which TVM turns into machine code at each load. That takes longer, and needs no linker.
+_UNLINKED_FILE = "model.ll"
 # What mlc-llm logs between its longer stages, and at the end.
 _MLC_LLM_STAGES = (
     "Exporting the model",
@@ -41,47 +46,56 @@ _MLC_LLM_STAGES = (
 )
 
 
-def activation_types(request: LoadRequest, folder: Folder, target: Target | None = None) -> tuple[str, ...]:
-    """What the matrix products can take, best first."""
-    is_ours_on_cpu = folder.program is not None and request.device.kind == "cpu"
-    if (
-        is_ours_on_cpu
-        and folder.weights.startswith("int")
-        and "avx2" in (target or target_of(request.device)).cpu_features
-    ):
-        return ("int16", "float32")
-    return (folder.dtype,)
+def activation_types(weights: str, target: Target) -> tuple[str, ...]:
+    """What our CPU kernels' matrix products can take, best first."""
+    if not weights.startswith("int"):
+        return ("float32",)
+    if "avx2" in target.cpu_features:
+        return ("int8", "int16", "float32")
+    return ("int8", "float32") if "dotprod" in target.cpu_features else ("float32",)
 
 
 def library_for(request: LoadRequest, folder: Folder, target: Target | None = None) -> Path:
-    target = target or target_of(request.device)
-    if folder.program:
-        return _with_our_compiler(request, folder, folder.program, target)
-    return _with_mlc_llm(request, folder, target)
+    target, program = target or target_of(request.device), folder.program
+    if program and program.layout == "cpu":
+        return cpu_library_for(request, program, folder.weights, target)
+    require_activations(request, folder.weights, (folder.dtype,))
+    choose_kv_cache_type(request, (folder.dtype,))
+    if program is None:
+        return _with_mlc_llm(request, folder, target)
+    _require_gpu_kernels(request, folder, program.heads, target)
+    if kind_of(request.device) == "cuda":
+        install.require_cuda_compiler()
+    return _with_our_compiler(request, folder.weights, GpuJob(program=program, target=target), LIBRARY_FILE)
 
 
-def _with_our_compiler(request: LoadRequest, folder: Folder, program: Program, target: Target) -> Path:
-    wanted = request.settings.activation_data_type
-    activations = activation_types(request, folder, target)[0] if wanted == "default" else wanted
-    if request.device.kind != "cpu":
-        _require_gpu_kernels(request, folder, program.heads, target)
+def cpu_library_for(request: LoadRequest, program: Program, weights: str, target: Target) -> Path:
+    available, wanted = activation_types(weights, target), request.settings.activation_data_type
+    require_activations(request, weights, available)
+    usual = "float16" if weights.startswith("int") else "float32"
+    cache_type = choose_kv_cache_type(request, (usual, "float32", "float16", "int8"))
+    job = CpuJob(
+        kernels=make_plan(program, cache_type).kernels,
+        target=target,
+        activations=available[0] if wanted == "default" else wanted,
+        cache_type=cache_type,
+    )
+    # On Windows, a library would need tvm-ffi's import library, and a path in ASCII.
+    can_link = sys.platform != "win32" and _find_linker()
+    return _with_our_compiler(request, weights, job, LIBRARY_FILE if can_link else _UNLINKED_FILE)
 
+
+def _with_our_compiler(request: LoadRequest, weights: str, job: CpuJob | GpuJob, name: str) -> Path:
     def build(output: Path) -> None:
-        if kind_of(request.device) == "cuda" and not find_spec("cuda"):
-            raise BackendUnavailableError(
-                "mlc compiles for CUDA through NVRTC. Run: pip install cuda-bindings"
-            )
-        job = output.with_name("job.json")
-        description = attrs.asdict(Job(program=program, target=target, activations=activations))
-        job.write_text(json.dumps(description), encoding="utf-8")
-        run_compiler(request, ["infermux_mlc.compiler", job, output], output, [STAGE_DONE], STAGES)
+        file = output.with_name("job.json")
+        file.write_text(json.dumps(attrs.asdict(job)), encoding="utf-8")
+        run_compiler(request, ["infermux_mlc.compiler", file, output], output, [STAGE_DONE], STAGES)
 
     key = {
         "compiler": source_digest("infermux_mlc.compiler", "infermux_mlc.format"),
-        "program": program.digest,
-        "activations": activations,
+        "job": digest_of([attrs.asdict(job), name]),
     }
-    return _cached(request, folder, target, key, build)
+    return _cached(request, weights, job.target, key, build, name)
 
 
 def _require_gpu_kernels(request: LoadRequest, folder: Folder, heads: Heads, target: Target) -> None:
@@ -113,30 +127,27 @@ def _with_mlc_llm(request: LoadRequest, folder: Folder, target: Target) -> Path:
         command = ["mlc_llm", "compile", str(folder.path / CONFIG_FILE), *options]
         run_compiler(request, command, output, _MLC_LLM_STAGES, len(_MLC_LLM_STAGES))
 
-    return _cached(
-        request, folder, target, {"compiler": "mlc-llm", "config": digest_of(folder.config)}, build
-    )
+    key = {"compiler": "mlc-llm", "config": digest_of(folder.config)}
+    return _cached(request, folder.weights, target, key, build, LIBRARY_FILE)
 
 
 def _cached(
     request: LoadRequest,
-    folder: Folder,
+    weights: str,
     target: Target,
     key: Mapping[str, str],
     build: Callable[[Path], None],
+    name: str,
 ) -> Path:
     common = {
         "model": "compiled library",
         "backend": request.backend,
         "device": kind_of(request.device),
-        "weights": folder.weights,
+        "weights": weights,
         "runtime": tvm.__version__,
         "target": digest_of(attrs.asdict(target)),
     }
-    return (
-        request.store.get_or_build(common | dict(key), lambda entry: build(entry / LIBRARY_FILE))
-        / LIBRARY_FILE
-    )
+    return request.store.get_or_build(common | dict(key), lambda entry: build(entry / name)) / name
 
 
 def digest_of(value: object) -> str:
@@ -146,7 +157,12 @@ def digest_of(value: object) -> str:
 def run_compiler(
     request: LoadRequest, command: Sequence[str | Path], output: Path, marks: Sequence[str], stages: int
 ) -> None:
-    _require_linker()
+    if output.name != _UNLINKED_FILE and not _find_linker():
+        raise BackendUnavailableError(
+            "mlc needs a C linker to compile this model, and found none. Install one: `apt install g++` on "
+            "Debian, `xcode-select --install` on macOS, or clang on Windows. Or give a library from "
+            "`infermux convert --library-for` as model_lib."
+        )
     request.progress("compile", done := 0, stages)
     last_lines: deque[str] = deque(maxlen=12)
     with subprocess.Popen(
@@ -176,14 +192,8 @@ def run_compiler(
         request.progress("compile", stages, stages)
 
 
-def _require_linker() -> None:
-    """The programs that TVM links with, in its order."""
+def _find_linker() -> str | None:
+    """Of the programs that TVM links with, in its order."""
     named = os.environ.get("CXX") or os.environ.get("CC")
     usual = [named] if named else ["g++", "gcc", "clang++", "clang", "c++", "cc"]
-    linkers = ["clang"] if sys.platform == "win32" else usual
-    if not any(map(shutil.which, linkers)):
-        raise BackendUnavailableError(
-            f"mlc needs a C linker to compile this model, and found none (it tried {', '.join(linkers)}). "
-            "Install one: `apt install g++` on Debian, `xcode-select --install` on macOS, or clang on "
-            "Windows. Or give a library from `infermux convert --library-for` as model_lib."
-        )
+    return next(filter(shutil.which, ["clang"] if sys.platform == "win32" else usual), None)

@@ -1,21 +1,22 @@
-"""Converts and compiles an encoder once, and calls its kernels in turn on texts that lie end to end."""
+"""Converts and compiles an encoder once, and runs it on texts that lie end to end."""
 
 import json
 from pathlib import Path
-from typing import Any
 
 import attrs
 import cattrs
 import numpy as np
-import tvm
 
 from infermux.plugin import Encoder, EncoderArchitecture, Floats, LoadRequest, TextBatch, convert_encoder
-from infermux_mlc.decode.library import in_main_memory
-from infermux_mlc.devices.discovery import use_threads
-from infermux_mlc.encode.building import library_for
+from infermux_mlc.cpu.library import read_cpu_library
+from infermux_mlc.cpu.machine import Machine, Parameters
+from infermux_mlc.cpu.planner import make_plan
+from infermux_mlc.cpu.weights import load_weights
+from infermux_mlc.devices.building import cpu_library_for
+from infermux_mlc.devices.discovery import target_of, use_threads
+from infermux_mlc.devices.loading import open_module
 from infermux_mlc.encode.operations import record_encoder
-from infermux_mlc.encode.scratch import Scratch
-from infermux_mlc.format.kernel_names import kernel_names
+from infermux_mlc.format.call import CHUNK_ROWS, Row, Sequence, Tile
 from infermux_mlc.format.program import BLOCK, Program
 from infermux_mlc.format.shards import ShardWriter, read_index
 
@@ -23,51 +24,37 @@ _PROGRAM_FILE = "program.json"
 
 
 class MLCEncoder(Encoder):
-    batch_tokens = 512
+    batch_tokens = 4 * CHUNK_ROWS
 
     def __init__(self, request: LoadRequest) -> None:
-        self.weights, folder = request.weights, _convert(request)
-        self._program = program = cattrs.structure(json.loads((folder / _PROGRAM_FILE).read_bytes()), Program)
-        self._library = tvm.runtime.load_module(str(library_for(request, program)))
-        self._kernels = [self._library[name] if name else None for name in kernel_names(program)]
-        records = read_index(folder)
-        tensors = dict(zip(records, in_main_memory(list(records.values())), strict=True))
-        self._parameters = [[tensors[part.name] for part in node.parameters("cpu")] for node in program.nodes]
-        self._scratch = Scratch(program.nodes)
+        self.weights, folder, device = request.weights, _convert(request), request.device
+        program = cattrs.structure(json.loads((folder / _PROGRAM_FILE).read_bytes()), Program)
+        path = cpu_library_for(request, program, self.weights, target_of(device))
+        library = read_cpu_library(path, open_module(path, device), device)
+        self._machine = Machine(make_plan(program, library.cache_type), library, request.threads)
+        self._parameters = Parameters(load_weights(program, read_index(folder)))
         self._threads: int | None = request.threads
 
     def encode(self, batch: TextBatch) -> Floats:
         if self._threads:  # Not before, since each calling thread has a pool of its own.
             use_threads(self._threads)
             self._threads = None
-        count, share = len(batch.tokens), tvm.runtime.from_dlpack
-        indices = {"position_embedding": batch.positions, "type_embedding": batch.types}
-        tokens, positions, tiles = map(share, (batch.tokens, batch.positions, batch.tiles(BLOCK)))
-        results, size = self._scratch.for_rows(count), self._program.heads.size
-        for node, kernel, parameters, out in zip(
-            self._program.nodes, self._kernels, self._parameters, results, strict=True
-        ):
-            inputs: list[Any] = [results[number].tensor for number in node.inputs]
-            if kernel is None:
-                table = np.from_dlpack(parameters[0]).reshape(-1, node.width)
-                np.take(table, indices[node.operation], axis=0, out=out.array)
-            elif node.operation == "embedding":
-                kernel(tokens, *parameters, share(out.array))
-            elif node.operation == "angles":
-                kernel(positions, *parameters, out.tensor)
-            elif node.operation == "rotate":
-                qkv, rotated = (
-                    share(x.array.reshape(count, -1, size)) for x in (results[node.inputs[0]], out)
-                )
-                kernel(qkv, inputs[1], *parameters, rotated)
-            elif node.operation.endswith("self_attention"):
-                kernel(*inputs, tiles, *parameters, out.tensor)
-            else:
-                kernel(*inputs, *parameters, out.tensor)
-        return results[-1].array
+        machine, count, starts = self._machine, len(batch.tokens), batch.starts
+        first, end, text_start, _ = batch.tiles(BLOCK).T
+        machine.reserve(count, 0, len(starts), len(first))
+        rows, texts, tiles = (
+            machine.rows[:count].T,
+            machine.sequences[: len(starts)].T,
+            machine.tiles[: len(first)].T,
+        )
+        rows[Row.TOKEN], rows[Row.POSITION], rows[Row.TYPE] = batch.tokens, batch.positions, batch.types
+        texts[Sequence.FIRST_ROW], texts[Sequence.ROWS] = starts, batch.lengths
+        tiles[Tile.FIRST_ROW], tiles[Tile.ROWS] = first, end - first
+        tiles[Tile.SEQUENCE] = np.searchsorted(starts, text_start)
+        return machine.run(self._parameters)[:count]
 
     def close(self) -> None:
-        del self._kernels, self._parameters, self._scratch, self._library
+        del self._machine, self._parameters
 
 
 def _convert(request: LoadRequest) -> Path:

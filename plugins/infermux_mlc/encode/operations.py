@@ -7,21 +7,17 @@ from infermux.plugin import (
     EncoderArchitecture,
     Floats,
     SelfAttention,
-    UnsupportedFeatureError,
     require_handled,
 )
-from infermux_mlc.convert.operations import Recorder, Write
-from infermux_mlc.format.program import BLOCK, Format, Heads, Node, Program
+from infermux_mlc.convert.matrices import Matrices, Write
+from infermux_mlc.convert.operations import Recorder
+from infermux_mlc.format.program import BLOCK, Format, Node, Program
 
 
 def record_encoder(architecture: EncoderArchitecture, weights: Format, write: Write) -> Program:
-    recorder = _EncoderRecorder(weights, "cpu", write)
+    recorder = _EncoderRecorder(Matrices(weights, "cpu", write, in_panels=True), write)
     architecture.build(recorder)
-    if len(recorder.heads) != 1:
-        raise UnsupportedFeatureError(
-            "On mlc, all layers must have the same attention heads. Choose another backend."
-        )
-    return Program(layout="cpu", heads=recorder.heads.pop(), nodes=tuple(recorder.nodes))
+    return recorder.program("cpu")
 
 
 class _EncoderRecorder(Recorder):
@@ -33,7 +29,6 @@ class _EncoderRecorder(Recorder):
 
     def self_attention(self, qkv: int, attention: SelfAttention) -> int:
         require_handled(attention, SELF_ATTENTION_FIELDS, "mlc")
-        self.heads.add(Heads(queries=attention.heads, keys=attention.kv_heads, size=attention.head_size))
         is_prepared = attention.rotates or attention.query_norm is not None
         node = Node(
             operation="causal_self_attention" if attention.is_causal else "self_attention",
@@ -41,6 +36,7 @@ class _EncoderRecorder(Recorder):
             inputs=(self._rotate(qkv, attention) if is_prepared else qkv,),
             scale=1.0 if is_prepared else float(attention.scale),
             window=attention.window,
+            heads=self._own_heads(attention),
         )
         if attention.distance_bias is None:
             return self._add(node)

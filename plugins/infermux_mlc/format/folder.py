@@ -16,8 +16,9 @@ from infermux_mlc.format.shards import Record, read_index
 CONFIG_FILE = "mlc-chat-config.json"
 #: Where the config of a folder that we converted holds its program.
 OUR_KEY = "infermux"
-#: Raise this whenever programs or packed weights change their meaning.
-FORMAT_VERSION = 2
+#: Raise this whenever an earlier release could not read the programs or packed weights. 2 had no panels.
+FORMAT_VERSION = 3
+_OLDEST_VERSION = 2
 
 # As in q4f16_1: the weights' bits (0 for as they are), then the type of all else.
 _QUANTIZATION = re.compile(r"q(\d)(b?f)(16|32)")
@@ -75,10 +76,10 @@ def read_folder(path: Path) -> Folder:
 
 
 def _program(path: Path, ours: Mapping[str, Any]) -> Program:
-    if ours["version"] != FORMAT_VERSION:
+    if ours["version"] not in range(_OLDEST_VERSION, FORMAT_VERSION + 1):
         raise ModelError(
             f"{path} is in version {ours['version']} of the mlc backend's format, and this infermux reads "
-            f"version {FORMAT_VERSION}. Convert the checkpoint again."
+            f"versions {_OLDEST_VERSION} to {FORMAT_VERSION}. Convert the checkpoint again."
         )
     return cattrs.structure(ours["program"], Program)
 

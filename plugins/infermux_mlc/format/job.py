@@ -21,8 +21,16 @@ class Target:
 
 
 @attrs.frozen(kw_only=True)
-class Job:
+class GpuJob:
     program: Program
     target: Target
-    #: The type of the matrix products' inputs: `float32`, or `int16` on x86.
+
+
+@attrs.frozen(kw_only=True)
+class CpuJob:
+    #: In the order of their numbers.
+    kernels: list[Any]
+    target: Target
+    #: The type of the matrix products' inputs, and of the KV cache.
     activations: str
+    cache_type: str

@@ -1,12 +1,15 @@
 """A model's shape without its weights: all that the compiler needs. Models of one shape share a library."""
 
 import hashlib
+from collections.abc import Sequence
 from typing import Literal
 
 import attrs
 
+from infermux_mlc.format.panels import Kind, Panels
+
 Format = Literal["float32", "float16", "int8", "int4"]
-#: How matrices are packed: in blocks of columns for our CPU kernels, or in rows for TVM's GPU rules.
+#: How matrices are packed: for our CPU kernels, or in rows for TVM's GPU rules.
 Layout = Literal["cpu", "gpu"]
 Operation = Literal[
     "embedding",
@@ -27,6 +30,18 @@ Operation = Literal[
     "columns",
     "concatenate",
     "layer_norm",
+    # The rest run only on the CPU.
+    "weigh",
+    "multiply_groups",
+    "shared_attention",
+    "convolution",
+    "delta_rule",
+    "selective_scan",
+    "choose_experts",  # The three after it take its result as their second input.
+    "expert_linear",
+    "expert_bias",
+    "mix_experts",
+    "clamped_gate",
     # Only encoders have these.
     "position_embedding",
     "type_embedding",
@@ -34,11 +49,11 @@ Operation = Literal[
     "causal_self_attention",
 ]
 
-#: Outputs in one block of a CPU matrix.
+#: Outputs in one block of a CPU matrix that is not in panels.
 BLOCK = 16
 #: Inputs that share an int4 scale. Every matrix's inputs are padded to a multiple of it.
 GROUP = 32
-#: Tokens in a page of the KV cache, which TVM's GPU kernels fix.
+#: Tokens in a page of TVM's KV cache, which its GPU kernels fix.
 PAGE = 16
 #: The most tokens, and the most sequences or chosen logit rows, in one call of our libraries.
 MAX_TOKENS, MAX_ROWS = 1024, 64
@@ -63,6 +78,15 @@ class Packing:
     outputs: int
     inputs: int
     format: Format
+    #: Set where it is stored in panels, as `NAME.panels`, with any factors for its inputs as `NAME.factors`.
+    #: Otherwise `parts` describes it.
+    kind: Kind | None = attrs.field(default=None, repr=False)
+
+    @property
+    def panels(self) -> Panels:
+        """How the CPU's kernels get it, however it is stored."""
+        rounded: dict[Format, Kind] = {"int8": "rows8", "int4": "offset4", "float16": "float16"}
+        return Panels.of(self.kind or rounded.get(self.format, "float32"), self.inputs)
 
     @property
     def blocks(self) -> int:
@@ -102,6 +126,18 @@ class Packing:
 
 
 @attrs.frozen(kw_only=True)
+class Heads:
+    queries: int
+    keys: int
+    size: int
+
+    @property
+    def count(self) -> int:
+        """Of queries, keys and values together."""
+        return self.queries + 2 * self.keys
+
+
+@attrs.frozen(kw_only=True)
 class Node:
     """One operation, on the results of earlier ones."""
 
@@ -119,7 +155,7 @@ class Node:
     #: One for a norm. For a rotation, those of the queries' and the keys' norms, if it has them.
     epsilons: tuple[float, ...] = ()
     #: Multiplies the queries of `rotate`, the cosines and sines of `angles`, or the input of `scale`.
-    #: In `scale_by_position` it is the growth.
+    #: In `scale_by_position` it is the growth, and in `clamped_gate` the slope.
     scale: float = 1.0
     rotary_size: int = 0
     layer: int = 0
@@ -131,6 +167,11 @@ class Node:
     start: int = attrs.field(default=0, repr=False)
     #: Where they differ from `width`.
     input_widths: tuple[int, ...] = attrs.field(default=(), repr=False)
+    #: Where they differ from the program's.
+    heads: Heads | None = attrs.field(default=None, repr=False)
+    #: What else its kernel is compiled for, in the kernel's order.
+    sizes: tuple[int, ...] = attrs.field(default=(), repr=False)
+    limit: float = attrs.field(default=0.0, repr=False)
 
     def parameters(self, layout: Layout) -> list[Parameter]:
         if self.packing:
@@ -144,24 +185,11 @@ class Node:
 
 
 @attrs.frozen(kw_only=True)
-class Heads:
-    """What every layer's attention shares, because they share one KV cache."""
-
-    queries: int
-    keys: int
-    size: int
-
-    @property
-    def count(self) -> int:
-        """Of queries, keys and values together."""
-        return self.queries + 2 * self.keys
-
-
-@attrs.frozen(kw_only=True)
 class Program:
     """The first node is the embedding, and the last gives the logits."""
 
     layout: Layout
+    #: Those of the first layer that attends.
     heads: Heads
     nodes: tuple[Node, ...]
 
@@ -181,3 +209,9 @@ class Program:
             for node in self.nodes
         ]
         return hashlib.sha256((repr(self) + (repr(added) if any(added) else "")).encode()).hexdigest()
+
+
+def last_reads(nodes: Sequence[Node]) -> list[list[int]]:
+    """For each node, its inputs that no later one reads."""
+    last_readers = {source: number for number, node in enumerate(nodes) for source in node.inputs}
+    return [[x for x in dict.fromkeys(node.inputs) if last_readers[x] == n] for n, node in enumerate(nodes)]

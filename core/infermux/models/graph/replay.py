@@ -1,6 +1,7 @@
 """A graph and its weights, as calls of a backend's operations."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import TypeVar, cast
 
 import attrs
@@ -13,6 +14,7 @@ from infermux.contract.model.graph import Rope, Value
 from infermux.contract.model.recurrent_layers import Recurrent
 from infermux.contract.operations import Activation, Attention, BlockFormat, LayerNorm, Operations
 from infermux.contract.protocols import Floats
+from infermux.models.graph.calibration import Compute, SampleRun
 from infermux.models.graph.expert_weights import read_experts
 from infermux.models.graph.recurrent_replay import build_recurrent
 from infermux.models.graph.rows import whole_rows_first
@@ -27,6 +29,8 @@ class GraphArchitecture:
     _logits: Value
     _weights: Weights
     max_positions: int
+    #: Gives operations that compute the sample text's values.
+    _calibrate: Callable[[], Operations[Floats]] | None = None
 
     @property
     def vocab_size(self) -> int:
@@ -35,6 +39,10 @@ class GraphArchitecture:
     @property
     def block_formats(self) -> set[BlockFormat]:
         return self._weights.block_formats()
+
+    @property
+    def operations(self) -> frozenset[str]:
+        return frozenset(value.operation.name for value in self._logits.history())
 
     def build(self, operations: Operations[T]) -> T:
         more = cast(AllOperations[T], operations)  # The backend has stated all that this graph needs.
@@ -45,13 +53,26 @@ class GraphArchitecture:
             for kind in (graph.Attend, Recurrent)
             for number, value in enumerate(x for x in order if isinstance(x.operation, kind))
         }
+        sample = SampleRun(order, partial(self._start_sample, layers))
         for value in order:
-            built[value] = self._build(value, [built[x] for x in value.inputs], more, layers)
+            inputs = [built[x] for x in value.inputs]
+            if isinstance(value.operation, graph.Project):
+                linear = self._weights.linear(value.operation)
+                sample_inputs = partial(sample.input_of, value) if self._calibrate else None
+                weight = attrs.evolve(linear.weight, sample_inputs=sample_inputs)
+                built[value] = more.linear(inputs[0], attrs.evolve(linear, weight=weight))
+            else:
+                built[value] = self._build(value, inputs, more, layers)
         return built[self._logits]
 
     def spread(self) -> "GraphArchitecture | None":
         logits = spread_stream(self._logits)
         return attrs.evolve(self, logits=logits) if logits else None
+
+    def _start_sample(self, layers: Mapping[Value, int]) -> Compute:
+        assert self._calibrate
+        operations = cast(AllOperations[Floats], self._calibrate())
+        return lambda value, inputs: self._build(value, inputs, operations, layers)
 
     def _build(self, value: Value, inputs: list[T], to: AllOperations[T], layers: Mapping[Value, int]) -> T:
         weights, width = self._weights, value.width

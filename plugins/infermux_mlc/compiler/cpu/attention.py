@@ -1,154 +1,213 @@
-"""Attention over pages, with the signatures that TVM's paged cache calls.
+"""Attention over pages. A task is one key head, for a tile of rows or for a slice of a lone row's pages.
 
-A call covers part of a sequence, such as a shared prefix. It also gives the logarithm of its softmax's
-denominator, by which `merge` weighs the parts.
+The softmax is rescaled as it goes, so no whole row of scores is stored. A query's result does not depend on
+the queries beside it.
 """
 
-from collections.abc import Callable, Mapping
-from typing import Any
+import math
 
-import attrs
 from tvm import tirx
 
-from infermux_mlc.compiler.cpu import ir, signatures
+from infermux_mlc.compiler.cpu import ir
 from infermux_mlc.compiler.cpu.ir import Array, Expr, Register
-from infermux_mlc.compiler.cpu.pages import keys_at, put
-from infermux_mlc.compiler.cpu.softmax import Call, HeadGroup, Results, Span
-from infermux_mlc.compiler.cpu.tuning import Tuning
-from infermux_mlc.format.program import PAGE, Heads
+from infermux_mlc.compiler.cpu.pages import Head, Pages
+from infermux_mlc.compiler.cpu.task import Task, kernel
+from infermux_mlc.format.call import MOST_SLICES, PAGE, Call, Row, Sequence, Tile
 
-# A decoding step has fewer groups of heads than a CPU has cores, so threads share out a sequence's pages too.
-_SLICE_TOKENS, _MOST_SLICES = 256, 8
-
-
-@ir.kernel
-def decode(heads: Heads, tuning: Tuning) -> None:
-    """One row a sequence. How a row is sliced does not depend on the others, so neither does its result."""
-    rows = ir.size("rows")
-    given = signatures.declare(signatures.DECODE, heads, rows)
-    cached, results = _cached_spans(given), Results(given["out"], given["log_sums"])
-    call = Call(heads=heads, tuning=tuning, rows=rows, queries=given["queries"], pages=given["pages"])
-    most = Register(ir.index(1))
-    with ir.loop(rows) as row:
-        most.set(tirx.max(most.get(), _slices(cached(row, row))))
-    slices, groups = most.get(), heads.queries // call.together
-    partial = Results(*(ir.workspace(rows * slices * heads.queries * size) for size in (heads.size, 1)))
-    with ir.parallel(rows * groups * slices) as task:
-        number, group = ir.let(task % slices), ir.let(task // slices)
-        row, head = ir.let(group % rows), ir.let(group // rows * call.together)
-        span = _slice(cached(row, row), number)
-        HeadGroup(call, span, row, head).attend(partial, row * slices + number)
-    with ir.loop(rows) as row:
-        for part, source, size in zip(results, partial, (heads.size, 1), strict=True):
-            with ir.vectors(width := heads.queries * size) as (at, lanes):
-                part.store(row * width + at, source.load(row * slices * width + at, lanes))
-        with ir.loop(slices - 1) as number:
-            _merge_row(heads, results, row, partial, row * slices + number + 1)
+_HIDDEN, _NO_SCORE_YET = -1e30, -1e29
+# Shares below this power of e count for nothing, and their products would be denormal.
+_LOWEST_POWER = -60.0
+# Queries that share each load of keys and values, and that share each page while it is in the cache.
+_TALL, _TOGETHER = 6, 48
+_CACHE_LINE = 64
 
 
-@ir.kernel
-def prefill_cached(heads: Heads, tuning: Tuning) -> None:
-    """New rows over the tokens before them."""
-    rows = ir.size("rows")
-    given = signatures.declare(signatures.PREFILL_CACHED, heads, rows)
-    cached, results = _cached_spans(given), Results(given["out"], given["log_sums"])
-    call = Call(heads=heads, tuning=tuning, rows=rows, queries=given["queries"], pages=given["pages"])
-    _attend_by_row(call, results, lambda row: cached(_sequence_of(row, given["row_starts"]), row))
+@kernel
+def attention(task: Task, queries: int, keys: int, size: int) -> None:
+    """Slices leave their sums, highest score and total in `partial`, for `merge_slices`."""
+    key_head, tile = ir.split(task.number, task.count(Call.TILES))
+    first_row, rows, sequence, part = (task.field(field, tile) for field in Tile)
+    x, stride, out, partial = task.array(), task.integer(), task.array(), task.array()
+    pages, window, sinks = Pages(task, sequence, size), task.integer(), task.integer()
+    slices, position = task.field(Sequence.SLICES, sequence), task.field(Row.POSITION, first_row)
+    group = queries // keys
+    with ir.loop(ir.count_of(rows * group, _TOGETHER)) as chunk:
+        count = ir.smaller(rows * group - chunk * _TOGETHER, _TOGETHER)
+        block = _Queries(task, size, count)
+
+        def row_and_head(query: Expr) -> tuple[Expr, Expr]:
+            row, member = ir.split(chunk * _TOGETHER + ir.smaller(query, count - 1), group)
+            return row, ir.let(key_head * group + member)
+
+        with ir.loop(count + _TALL - 1) as query:  # The last tile repeats the last query.
+            row, head = row_and_head(query)
+            end = ir.let(position + row + 1)
+            start = tirx.Select(window > 0, ir.larger(end - window, 0), ir.index(0))
+            block.set(query, x, (first_row + row) * stride + head * size, start, end)
+            with ir.when(tirx.all(sinks != 0, part == 0)):
+                block.add_sink(query, ir.memory(sinks).load(head))
+        first, last = block.pages()
+        first, last = (ir.let(first + ir.split((last - first) * (part + n), slices)[0]) for n in range(2))
+        with ir.loop(last - first) as number:
+            page = ir.let(first + number)
+            heads = [pages.head(ir.smaller(page + n, last - 1), key_head) for n in range(2)]
+            short = math.ceil(group / math.ceil(group / _TALL))
+            for height, applies in ((short, rows == 1), (_TALL, rows > 1)):
+                with ir.when(applies), ir.loop(ir.count_of(count, height)) as step:
+                    block.add_page(*heads, ir.let(page * PAGE), ir.let(step * height), height)
+        with ir.loop(count) as query:
+            row, head = row_and_head(query)
+            with ir.when(slices == 1):
+                block.write(query, out, ((first_row + row) * queries + head) * size)
+            with ir.when(slices > 1):
+                block.write_partial(query, partial, _partial_at(queries, size, sequence, part, head))
 
 
-@ir.kernel
-def prefill_new(heads: Heads, tuning: Tuning) -> None:
-    """New rows over each other, causally. They are not in the cache yet, so they get pages of their own."""
-    rows, sequences = ir.size("rows"), ir.size("sequences")
-    given = signatures.declare(signatures.PREFILL_NEW, heads, rows, sequences)
-    starts, window = given["row_starts"], given["window"]
-    pages = ir.workspace(keys_at(heads, rows // PAGE + sequences, 0))
+@kernel
+def merge_slices(task: Task, queries: int, size: int) -> None:
+    partial, out, sequence = task.array(), task.row(queries * size), task.field(Row.SEQUENCE, task.number)
+    slices, weights = task.field(Sequence.SLICES, sequence), ir.local(MOST_SLICES)
+    with ir.when(slices > 1), ir.loop(queries) as head:
+        highest, total = Register(ir.splat(_HIDDEN, 1)), Register(ir.splat(0.0, 1))
 
-    def span(row: Expr) -> Span:
-        sequence = _sequence_of(row, starts)
-        start = ir.let(ir.index(starts.load(sequence)))
-        first_page, place = ir.let(start // PAGE + sequence), row - start
-        return Span(start=_oldest(place, window), end=place + 1, page=lambda number: first_page + number)
+        def load(part: Expr, at: Expr, lanes: int = 1) -> Expr:
+            return partial.load(_partial_at(queries, size, sequence, part, head) + at, lanes)
 
-    def fill(row: Expr) -> None:
-        new = span(row)
-        put(heads, pages, new.page(0) * PAGE + new.end - 1, given["keys"], given["values"], row)
-
-    ir.each_row(rows, fill)
-    call = Call(heads=heads, tuning=tuning, rows=rows, queries=given["queries"], pages=pages)
-    _attend_by_row(call, Results(given["out"], given["log_sums"]), span)
-
-
-@ir.kernel
-def merge(heads: Heads) -> None:
-    rows = ir.size("rows")
-    results, others = _results(heads, rows), _results(heads, rows)
-    ir.each_row(rows, lambda row: _merge_row(heads, results, row, others, row))
+        with ir.loop(slices) as part:
+            highest.set(tirx.max(highest.get(), load(part, size)))
+        with ir.loop(slices) as part:
+            weights.store(part, _share(load(part, size) - highest.get()))
+            total.add(weights.load(part) * load(part, size + 1))
+        with ir.vectors(size) as (at, lanes):
+            mixed = Register(ir.splat(0.0, lanes))
+            with ir.loop(slices) as part:
+                mixed.add(load(part, at, lanes) * ir.splat(weights.load(part), lanes))
+            out.store(head * size + at, mixed.get() / ir.splat(total.get(), lanes))
 
 
-def _merge_row(heads: Heads, results: Results, row: Expr, others: Results, other_row: Expr) -> None:
-    with ir.loop(heads.queries) as number:
-        head, other = ir.let(row * heads.queries + number), ir.let(other_row * heads.queries + number)
-        ours, theirs = ir.let(results.log_sums.load(head)), ir.let(others.log_sums.load(other))
-        top = ir.let(tirx.max(ours, theirs))
-        ours, theirs = ir.let(tirx.exp(ours - top)), ir.let(tirx.exp(theirs - top))
-        results.log_sums.store(head, top + tirx.log(ours + theirs))
-        with ir.vectors(heads.size) as (at, lanes):
-            kept = results.out.load(head * heads.size + at, lanes) * ir.splat(ours / (ours + theirs), lanes)
-            added = others.out.load(other * heads.size + at, lanes) * ir.splat(
-                theirs / (ours + theirs), lanes
-            )
-            results.out.store(head * heads.size + at, kept + added)
+class _Queries:
+    """Some queries of one key head, with their softmax so far."""
 
+    def __init__(self, task: Task, size: int, count: Expr) -> None:
+        most, self._size, self._count, self._tuning = _TOGETHER + _TALL, size, count, task.tuning
+        self._queries, self._mixed = ir.local(most * size), ir.local(most * size)
+        #: The tokens that each sees.
+        self._starts, self._ends = ir.local(most, "int64"), ir.local(most, "int64")
+        # A total is summed across its lanes only at the end.
+        self._highest, self._totals = ir.local(most), ir.local(most * 16)
+        self._shares = ir.local(_TALL * PAGE)
 
-def _attend_by_row(call: Call, results: Results, span_of: Callable[[Expr], Span]) -> None:
-    with ir.parallel(call.heads.queries // call.together * call.rows) as task:
-        head, turn = ir.let(task // call.rows * call.together), ir.let(task % call.rows)
-        # Early rows see fewer tokens, so each thread takes rows from both ends.
-        row = ir.let(tirx.Select(turn % 2 == 0, turn // 2, call.rows - 1 - turn // 2))
-        HeadGroup(call, span_of(row), row, head).attend(results, row)
+    def set(self, query: Expr, x: Array, at: Expr, start: Expr, end: Expr) -> None:
+        ir.copy(x, ir.let(at), self._queries, query * self._size, self._size)
+        with ir.vectors(self._size) as (at, lanes):
+            self._mixed.store(query * self._size + at, ir.splat(0.0, lanes))
+        self._starts.store(query, start)
+        self._ends.store(query, end)
+        self._highest.store(query, ir.splat(_NO_SCORE_YET, 1))
+        self._totals.store(query * 16, ir.splat(0.0, 16))
 
+    def add_sink(self, query: Expr, score: Expr) -> None:
+        self._highest.store(query, score)
+        self._totals.store(query * 16, ir.splat(1.0, 1))
 
-def _slices(span: Span) -> Expr:
-    return tirx.min(ir.count_of(span.end - span.start, _SLICE_TOKENS), ir.index(_MOST_SLICES))
+    def pages(self) -> tuple[Expr, Expr]:
+        end = ir.count_of(self._ends.load(self._count - 1), PAGE)
+        return ir.split(self._starts.load(0), PAGE)[0], ir.let(end)
 
+    def add_page(self, head: Head, following: Head, first_token: Expr, first: Expr, height: int) -> None:
+        self._score(head, first, height)
+        with ir.loop(height) as number:
+            self._exponentiate(head, first_token, ir.let(first + number), number * PAGE)
+        start = ir.larger(self._starts.load(first) - first_token, 0)
+        end = ir.smaller(self._ends.load(first + height - 1) - first_token, PAGE)
+        self._mix(head, following, start, end, first, height)
 
-def _slice(span: Span, number: Expr) -> Span:
-    """Empty if the span has no more slices than `number`."""
-    first = ir.let(span.start // PAGE)
-    pages, count = ir.let(ir.count_of(span.end, PAGE) - first), ir.let(tirx.max(_slices(span), ir.index(1)))
-    start, end = ((first + pages * (number + n) // count) * PAGE for n in range(2))
-    return attrs.evolve(span, start=tirx.max(start, span.start), end=tirx.min(end, span.end))
+    def write(self, query: Expr, out: Array, start: Expr) -> None:
+        inverse = ir.let(1.0 / ir.total(self._totals.load(query * 16, 16)))
+        with ir.vectors(self._size) as (at, lanes):
+            out.store(start + at, self._mixed.load(query * self._size + at, lanes) * ir.splat(inverse, lanes))
 
+    def write_partial(self, query: Expr, partial: Array, start: Expr) -> None:
+        ir.copy(self._mixed, query * self._size, partial, start, self._size)
+        partial.store(start + self._size, self._highest.load(query))
+        partial.store(start + self._size + 1, ir.total(self._totals.load(query * 16, 16)))
 
-def _results(heads: Heads, rows: Expr) -> Results:
-    return Results(ir.tensor([rows, heads.queries, heads.size]), ir.tensor([rows, heads.queries]))
-
-
-def _oldest(place: Expr, window: Expr) -> Expr:
-    """The first token that the one at `place` sees."""
-    return tirx.Select(window > 0, tirx.max(place + 1 - window, ir.index(0)), ir.index(0))
-
-
-def _cached_spans(given: Mapping[str, Any]) -> Callable[[Expr, Expr], Span]:
-    """What a row of a sequence sees of the cache."""
-    starts, numbers, last_lengths = given["page_starts"], given["page_numbers"], given["last_page_lengths"]
-    part_positions, row_positions, window = given["part_positions"], given["row_positions"], given["window"]
-
-    def span(sequence: Expr, row: Expr) -> Span:
-        first = ir.let(ir.index(starts.load(sequence)))
-        full_pages = ir.index(starts.load(sequence + 1)) - first - 1
-        end = ir.let(tirx.max(full_pages * PAGE + ir.index(last_lengths.load(sequence)), ir.index(0)))
-        start = _oldest(ir.index(row_positions.load(row) - part_positions.load(sequence)), window)
-        return Span(
-            start=ir.let(tirx.min(start, end)), end=end, page=lambda n: ir.index(numbers.load(first + n))
+    def _lanes(self, height: int) -> int:
+        """Fewer queries leave registers for wider sums."""
+        return min(
+            PAGE, self._tuning.lanes * self._tuning.vectors * (1 << (_TALL // height).bit_length() - 1)
         )
 
-    return span
+    def _prefetch(self, head: Head, at: Expr, count: int) -> None:
+        """In decoding, pages come from main memory. Scoring fetches the values, and mixing the next keys."""
+        bits = int(self._tuning.cache_type.lstrip("floatin"))
+        for line in range(0, count * bits // 8, _CACHE_LINE):
+            head.items.prefetch(at, line, cache_level=2)
+
+    def _score(self, head: Head, first: Expr, height: int) -> None:
+        size = self._size
+        with ir.vectors(PAGE, self._lanes(height)) as (token, lanes):
+            sums = [Register(ir.splat(0.0, lanes)) for _ in range(height)]
+            with ir.loop(size) as at:
+                keys = ir.let(ir.cast(head.items.load(at * PAGE + token, lanes), "float32"))
+                self._prefetch(head, head.first_value + token * size + at * lanes, lanes)
+                for number, total in enumerate(sums):
+                    total.add(keys * ir.splat(self._queries.load((first + number) * size + at), lanes))
+            for number, total in enumerate(sums):
+                self._shares.store(number * PAGE + token, total.get())
+
+    def _exponentiate(self, head: Head, first_token: Expr, query: Expr, place: Expr) -> None:
+        shares, places = self._shares, range(0, PAGE, 16)
+        if head.scales:
+            shares.store(place, shares.load(place, PAGE) * head.scales.load(0, PAGE))
+        start, end = (ir.let(bounds.load(query) - first_token) for bounds in (self._starts, self._ends))
+        # The rest of a page may hold anything, even NaN.
+        with ir.when(tirx.any(start > 0, end < PAGE)), ir.vectors(PAGE) as (at, lanes):
+            tokens = tirx.Ramp(ir.cast(at, "int32"), 1, lanes)
+            low, high = (ir.splat(ir.cast(bound, "int32"), lanes) for bound in (start, end))
+            is_seen, hidden = tirx.And(tokens >= low, tokens < high), ir.splat(_HIDDEN, lanes)
+            shares.store(place + at, tirx.Select(is_seen, shares.load(place + at, lanes), hidden))
+        scores = [shares.load(place + at, 16) for at in places]
+        largest = ir.let(tirx.max(tirx.max(*scores[:2]), tirx.max(*scores[2:])))
+        with ir.when(ir.any_of(largest > ir.splat(self._highest.load(query), 16))):
+            self._rescale(query, ir.reduce(largest, tirx.max))
+        highest, total = (
+            ir.let(ir.splat(self._highest.load(query), 16)),
+            Register(self._totals.load(query * 16, 16)),
+        )
+        with ir.vectors(PAGE) as (at, lanes):
+            share = _share(shares.load(place + at, lanes) - highest)
+            total.add(share)
+            shares.store(place + at, share * head.scales.load(PAGE + at, lanes) if head.scales else share)
+        self._totals.store(query * 16, total.get())
+
+    def _rescale(self, query: Expr, highest: Expr) -> None:
+        fade = _share(self._highest.load(query) - highest)
+        self._highest.store(query, highest)
+        for sums, count in ((self._totals, 16), (self._mixed, self._size)):
+            with ir.vectors(count) as (at, lanes):
+                sums.store(query * count + at, sums.load(query * count + at, lanes) * ir.splat(fade, lanes))
+
+    def _mix(self, head: Head, following: Head, start: Expr, end: Expr, first: Expr, height: int) -> None:
+        size = self._size
+        with ir.vectors(size, self._lanes(height)) as (at, lanes):
+            places = [(first + number) * size + at for number in range(height)]
+            sums = [Register(self._mixed.load(place, lanes)) for place in places]
+            with ir.loop(end - start) as step:
+                token = ir.let(start + step)
+                values = head.items.load(head.first_value + token * size + at, lanes)
+                values = ir.let(ir.cast(values, "float32"))
+                self._prefetch(following, at * PAGE + token * lanes, lanes)
+                for number, total in enumerate(sums):
+                    total.add(values * ir.splat(self._shares.load(number * PAGE + token), lanes))
+            for place, total in zip(places, sums, strict=True):
+                self._mixed.store(place, total.get())
 
 
-def _sequence_of(row: Expr, starts: Array) -> Expr:
-    sequence = Register(ir.index(0))
-    with ir.repeat_while(ir.index(starts.load(sequence.get() + 1)) <= row):
-        sequence.add(1)
-    return ir.let(sequence.get())
+def _partial_at(queries: int, size: int, sequence: Expr, part: Expr, head: Expr) -> Expr:
+    return ((sequence * MOST_SLICES + part) * queries + head) * (size + 2)
+
+
+def _share(power: Expr) -> Expr:
+    lanes, power = ir.lanes_of(power), ir.let(power)
+    return ir.let(tirx.Select(power < ir.splat(_LOWEST_POWER, lanes), ir.splat(0.0, lanes), ir.exp(power)))

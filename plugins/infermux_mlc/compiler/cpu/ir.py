@@ -2,48 +2,30 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, ParamSpec
+from typing import Any
 
+import tvm
 from tvm import tirx
-from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as tir
 
 #: A scalar or vector expression of TVM's, or a Python number.
 Expr = Any
-PrimFunc = Any
-P = ParamSpec("P")
-
-# Waking the other threads costs more than this many rows of light work.
-_SERIAL_ROWS = 8
-
-
-def kernel(write: Callable[P, None]) -> Callable[P, PrimFunc]:
-    """Makes a function out of the statements that `write` emits."""
-
-    @functools.wraps(write)
-    def build(*args: P.args, **kwargs: P.kwargs) -> PrimFunc:
-        with IRBuilder() as builder, tir.prim_func(is_private=True, s_tir=True):
-            tir.func_attr({"tirx.noalias": True, "tirx.is_scheduled": True})
-            write(*args, **kwargs)
-        return builder.get()
-
-    return build
 
 
 class Array:
     """Memory addressed by a flat index."""
 
-    def __init__(self, buffer: Any, rank: int = 1) -> None:
+    def __init__(self, buffer: Any) -> None:
         self._buffer = buffer
-        self._leading = [index(0)] * (rank - 1)  # The shape only serves TVM's check of the arguments.
 
     def load(self, at: Expr = 0, lanes: int = 1) -> Expr:
-        return tirx.BufferLoad(self._buffer, [*self._leading, _span(at, lanes)])
+        return tirx.BufferLoad(self._buffer, [_span(at, lanes)])
 
     def store(self, at: Expr, value: Expr) -> None:
-        tir.buffer_store(self._buffer, value, [*self._leading, _span(at, lanes_of(value))])
+        tir.buffer_store(self._buffer, value, [_span(at, lanes_of(value))])
 
     def prefetch(self, at: Expr, bytes_ahead: int = 0, *, cache_level: int = 1) -> None:
         address = tir.handle_add_byte_offset(tir.address_of(self.load(at)), bytes_ahead)
@@ -70,42 +52,22 @@ class Register:
         self.set(self.get() + value)
 
 
-def size(name: str) -> Expr:
-    """A dimension that the arguments decide."""
-    return tirx.Var(name, "int64")
+def pointer_to(dtype: str) -> Any:
+    return tvm.ir.PointerType(tvm.ir.PrimType(dtype), "global")
 
 
-def tensor(shape: Sequence[Expr], dtype: str = "float32", *, is_view: bool = False) -> Array:
-    """The next argument. The KV cache passes its tables as views, which start at an offset."""
-    offset = size("offset") if is_view else index(0)
-    shape = [index(extent) for extent in shape]
-    handle = tir.arg("tensor", tir.handle())
-    # Token ids and positions are NumPy's memory, unaligned and uncopied.
-    align = 4 if dtype == "int32" else -1
-    return Array(
-        tir.match_buffer(handle, shape, dtype, elem_offset=offset, align=align, layout=None), len(shape)
-    )
-
-
-def scalar(dtype: str) -> Expr:
-    """The next argument."""
-    return tir.arg("scalar", tirx.Var("scalar", dtype))
+def memory(address: Expr, dtype: str = "float32") -> Array:
+    pointer = pointer_to(dtype)
+    data = tir.Bind(tirx.reinterpret(pointer, index(address)), pointer)
+    return Array(tir.decl_buffer([index(1 << 40)], dtype, data=data, layout=None))
 
 
 def local(count: int, dtype: str = "float32") -> Array:
     return Array(_on_stack(count, dtype))
 
 
-def workspace(count: Expr, dtype: str = "float32") -> Array:
-    return Array(tir.alloc_buffer([index(count)], dtype, layout=None))
-
-
 def loop(stop: Expr) -> Any:
     return tir.serial(index(0), index(stop))
-
-
-def parallel(stop: Expr) -> Any:
-    return tir.parallel(index(0), index(stop))
 
 
 def repeat_while(condition: Expr) -> Any:
@@ -116,13 +78,6 @@ def repeat_while(condition: Expr) -> Any:
 def when(condition: Expr) -> Iterator[None]:
     with tir.If(condition), tir.Then():
         yield
-
-
-def each_row(rows: Expr, body: Callable[[Expr], None]) -> None:
-    with when(rows <= _SERIAL_ROWS), loop(rows) as row:
-        body(row)
-    with when(rows > _SERIAL_ROWS), parallel(rows) as row:
-        body(row)
 
 
 @contextmanager
@@ -144,12 +99,35 @@ def let(value: Expr) -> Expr:
 
 
 def index(value: Expr) -> Expr:
-    return tirx.const(value, "int64") if isinstance(value, int) else cast(value, "int64")
+    return tirx.const(int(value), "int64") if isinstance(value, int) else cast(value, "int64")
 
 
 def count_of(total: Expr, each: int) -> Expr:
     """How many pieces cover `total`, which is not negative."""
     return tirx.truncdiv(total + (each - 1), index(each))
+
+
+def split(number: Expr, each: Expr) -> tuple[Expr, Expr]:
+    """`divmod`, for numbers that are not negative."""
+    return let(tirx.truncdiv(index(number), index(each))), let(tirx.truncmod(index(number), index(each)))
+
+
+def smaller(a: Expr, b: Expr) -> Expr:
+    return let(tirx.min(index(a), index(b)))
+
+
+def larger(a: Expr, b: Expr) -> Expr:
+    return let(tirx.max(index(a), index(b)))
+
+
+def bits_as(value: Expr, dtype: str) -> Expr:
+    """The same bits, in as many lanes of `dtype` as they fill."""
+    lanes = lanes_of(value) * tvm.DataType(scalar_type(value)).bits // tvm.DataType(dtype).bits
+    return tirx.reinterpret(vector_type(dtype, lanes), value)
+
+
+def intrinsic(name: str, dtype: str, lanes: int, *arguments: Expr) -> Expr:
+    return tirx.call_llvm_pure_intrin(vector_type(dtype, lanes), f"llvm.{name}", *arguments)
 
 
 def scalar_type(value: Expr) -> str:
@@ -176,6 +154,27 @@ def splat(value: Expr, lanes: int, dtype: str = "float32") -> Expr:
 
 def pick(vector: Expr, lanes: Sequence[int]) -> Expr:
     return tirx.Shuffle([vector], list(lanes))
+
+
+def partners(vector: Expr, distance: int) -> Expr:
+    """Each lane swapped with the one whose number differs in the bit `distance`."""
+    return pick(vector, [lane ^ distance for lane in range(lanes_of(vector))])
+
+
+def constants(values: Sequence[float], dtype: str) -> Expr:
+    return tirx.Shuffle([tirx.const(value, dtype) for value in values], list(range(len(values))))
+
+
+def sum_of(values: Sequence[Expr]) -> Expr:
+    return functools.reduce(operator.add, values)
+
+
+def total(vector: Expr) -> Expr:
+    return reduce(vector, operator.add)
+
+
+def any_of(flags: Expr) -> Expr:
+    return intrinsic("vector.reduce.or", "bool", 1, flags)
 
 
 def reduce(vector: Expr, combine: Callable[[Expr, Expr], Expr]) -> Expr:

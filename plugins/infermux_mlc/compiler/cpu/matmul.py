@@ -1,47 +1,143 @@
-"""Rows times a packed matrix. Blocks of outputs run in parallel, and each lane is one output's sum.
+"""Prepared rows times a matrix. A task is one panel, for a chunk of rows or for the rows of one expert.
 
-One kernel serves every size of matrix. A row's result does not depend on the rows beside it, to the last bit.
+A row's result does not depend on the rows beside it, to the last bit.
 """
 
-import functools
-from itertools import pairwise
-
-from tvm import tirx
+from collections.abc import Callable, Sequence
 
 from infermux_mlc.compiler.cpu import ir
-from infermux_mlc.compiler.cpu.ir import Array, Expr
-from infermux_mlc.compiler.cpu.products import FloatProduct, IntegerProduct, Product, Weights
+from infermux_mlc.compiler.cpu.dots import Operands, choose_dot
+from infermux_mlc.compiler.cpu.inputs import Record
+from infermux_mlc.compiler.cpu.ir import Array, Expr, Register
+from infermux_mlc.compiler.cpu.stretches import Stretch
+from infermux_mlc.compiler.cpu.task import Task, kernel
 from infermux_mlc.compiler.cpu.tuning import Tuning
-from infermux_mlc.format.program import BLOCK, Format
+from infermux_mlc.format.call import CHUNK_ROWS, SPARE_ROWS
+from infermux_mlc.format.panels import PANEL, Kind, Panels
+
+# By step, column, first output and lanes.
+Columns = Callable[[Expr, int, Expr, int], Expr]
+_CACHE_LINE = 64
 
 
-@ir.kernel
-def matmul(kind: Format, tuning: Tuning) -> None:
-    rows, inputs, outputs = ir.size("rows"), ir.size("inputs"), ir.size("outputs")
-    x, weights, out = ir.tensor([1, rows, inputs]), Weights(kind), ir.tensor([1, rows, outputs])
-    product: Product
-    if tuning.integer_lanes and weights.bits:
-        product = IntegerProduct(weights, rows, tuning.integer_lanes)
-    else:
-        product = FloatProduct(weights, rows)
-    ir.each_row(rows, functools.partial(product.prepare, x, inputs))
-    most = tuning.tiles[0]
-    with ir.parallel(weights.blocks) as block, ir.loop(ir.count_of(rows, most)) as number:
-        first, sums = ir.let(number * most), ir.local(most * BLOCK)
-        count = ir.let(tirx.min(rows - first, ir.index(most)))
-        # One pass that repeats a row beats two: weights arrive from memory only during the first.
-        for tile, smaller in pairwise([*tuning.tiles, 0]):
-            with ir.when(tirx.all(count > smaller, count <= tile)):
-                tile_rows = [ir.let(tirx.min(first + row, rows - 1)) for row in range(tile)]
-                for row, total in enumerate(product.tile(block, tile_rows)):
-                    sums.store(row * BLOCK, total)
-        with ir.loop(count) as row:
-            at = ir.let((first + row) * outputs + block * BLOCK)
-            _store(out, at, sums, row * BLOCK, ir.let(outputs - block * BLOCK))
+@kernel
+def matmul(task: Task, kind: Kind, stretch: int) -> None:
+    """Its `groups` are the address of each chosen expert's number, first row and rows; or else 0."""
+    inputs, rows, matrices, stretches = task.integer(), task.rows(), task.array("int64"), task.integer()
+    out, outputs, groups = task.array(), task.integer(), task.integer()
+    panel, matrix, first, count = (Register(ir.index(0)) for _ in range(4))
+    with ir.when(groups == 0):
+        number, chunk = ir.split(task.number, ir.count_of(rows, CHUNK_ROWS))
+        panel.set(number)
+        first.set(chunk * CHUNK_ROWS)
+        count.set(ir.smaller(rows - first.get(), CHUNK_ROWS))
+    with ir.when(groups != 0):
+        group, number = ir.split(task.number, ir.count_of(outputs, PANEL))
+        panel.set(number)
+        for place, register in enumerate((matrix, first, count)):
+            register.set(ir.index(ir.memory(groups, "int32").load(3 * group + place)))
+    panels = Panels(kind=kind, stretch=stretch)
+    weights = ir.let(matrices.load(matrix.get()) + panel.get() * stretches * panels.stretch_bytes)
+    with ir.loop(ir.count_of(count.get(), CHUNK_ROWS)) as chunk:
+        start = ir.let(first.get() + chunk * CHUNK_ROWS)
+        product = _Product(panels, task.tuning, ir.smaller(count.get() - chunk * CHUNK_ROWS, CHUNK_ROWS))
+        with ir.loop(stretches) as number:
+            records = inputs + (number * rows + start) * (4 * product.record.size)
+            product.add(ir.let(weights + number * panels.stretch_bytes), ir.let(records))
+        product.write(out, start, outputs, ir.let(panel.get() * PANEL))
 
 
-def _store(out: Array, at: Expr, sums: Array, start: Expr, room: Expr) -> None:
-    with ir.when(room >= BLOCK):
-        out.store(at, sums.load(start, BLOCK))
-    with ir.when(room < BLOCK), ir.loop(room) as lane:
-        out.store(at + lane, sums.load(start + lane))
+class _Product:
+    """The sums of one panel for a chunk of rows. All rows take each stretch while it is in the cache."""
+
+    def __init__(self, panels: Panels, tuning: Tuning, rows: Expr) -> None:
+        self._panels, self._tuning, self._rows = panels, tuning, rows
+        self._dot = choose_dot(panels, tuning)
+        self.record = Record(panels, self._dot)
+        self._steps = panels.run // (8 if panels.is_quantised else 2)
+        # Each row fetches its share of the next stretch, so that memory is busy for as long as the core is.
+        self._bytes_a_row = ir.split(panels.stretch_bytes, rows)[0]
+        self._sums = ir.local((CHUNK_ROWS + SPARE_ROWS) * PANEL)
+        with ir.loop(rows + SPARE_ROWS) as row:
+            self._sums.store(row * PANEL, ir.splat(0.0, PANEL))
+
+    def add(self, address: Expr, records: Expr) -> None:
+        stretch, tiles = Stretch(address, self._panels, self._tuning), self._dot.tiles
+        if self._panels.bits != 4:
+            self._add_tiles(stretch, stretch.column, records, tiles)
+            return
+        with ir.when(self._rows <= tiles[1][0]):
+            self._add_tiles(stretch, stretch.column, records, tiles[1:])
+        with ir.when(self._rows > tiles[1][0]):
+            self._add_tiles(stretch, self._unpack(stretch), records, tiles[:2])
+
+    def write(self, out: Array, first_row: Expr, outputs: Expr, first: Expr) -> None:
+        with ir.loop(self._rows) as row:
+            at = ir.let((first_row + row) * outputs + first)
+            with ir.when(first + PANEL <= outputs):
+                out.store(at, self._sums.load(row * PANEL, PANEL))
+            with ir.when(first + PANEL > outputs), ir.loop(outputs - first) as lane:
+                out.store(at + lane, self._sums.load(row * PANEL + lane))
+
+    def _unpack(self, stretch: Stretch) -> Columns:
+        """To bytes, once for all the rows."""
+        words, lanes = ir.local(self._panels.stretch // 4 * PANEL, "int32"), self._dot.lanes
+        with ir.loop(self._panels.stretch // 8) as step, ir.loop(PANEL // lanes) as vector:
+            for column in range(2):
+                unpacked = stretch.column(step, column, vector * lanes, lanes)
+                words.store((2 * step + column) * PANEL + vector * lanes, unpacked)
+        return lambda step, column, output, lanes: words.load((2 * step + column) * PANEL + output, lanes)
+
+    def _add_tiles(
+        self, stretch: Stretch, columns: Columns, records: Expr, tiles: Sequence[tuple[int, int]]
+    ) -> None:
+        """A tile may reach past the last row, where that is quicker than smaller ones."""
+        done = Register(ir.index(0))
+        for tile in tiles:
+            least = 1 if tile == tiles[-1] else max(tile[0] - 1, 2)
+            with ir.repeat_while(self._rows - done.get() >= least):
+                words = ir.memory(records + done.get() * (4 * self.record.size), "int32")
+                self._add_tile(stretch, columns, words, ir.let(done.get()), *tile)
+                done.add(tile[0])
+
+    def _add_tile(
+        self, stretch: Stretch, columns: Columns, words: Array, first_row: Expr, rows: int, vectors: int
+    ) -> None:
+        panels, record, lanes, steps = self._panels, self.record, self._dot.lanes, self._steps
+        slices, run_words = PANEL // (vectors * lanes), panels.run // self._dot.together
+        all_steps = slices * panels.runs * steps
+        ahead = ir.let(panels.stretch_bytes + first_row * self._bytes_a_row)
+        stride = ir.count_of(self._bytes_a_row * ir.smaller(self._rows - first_row, rows), all_steps)
+        stride, lines = ir.let(stride), -(-panels.value_bytes // (all_steps * _CACHE_LINE))
+        with ir.loop(slices) as part, ir.loop(panels.runs) as run:
+            outputs = [part * (vectors * lanes) + vector * lanes for vector in range(vectors)]
+
+            def prefetch(step: Expr) -> None:
+                at = ir.let(ahead + ((part * panels.runs + run) * steps + step) * stride)
+                for line in range(lines):
+                    stretch.values.prefetch(0, at + line * _CACHE_LINE, cache_level=2)
+
+            operands = Operands(
+                rows=rows,
+                vectors=vectors,
+                steps=steps,
+                weights=lambda step, column, n: columns(run * steps + step, column, outputs[n], lanes),
+                inputs=lambda row, at, count: words.load(row * record.size + run * run_words + at, count),
+                bias=lambda row, at: words.load(row * record.size + record.biases + run + at),
+                prefetch=prefetch,
+            )
+            sums = self._dot.sums(operands)
+
+            def of_row(row: int, field: int) -> Expr:
+                return ir.splat(ir.bits_as(words.load(row * record.size + field + run), "float32"), lanes)
+
+            for vector, output in enumerate(outputs):
+                scales = ir.let(stretch.scales(run, output, lanes)) if panels.is_quantised else None
+                offsets = ir.let(stretch.offsets(run, output, lanes)) if panels.has_offsets else None
+                for row in range(rows):
+                    at = (first_row + row) * PANEL + output
+                    total, added = self._sums.load(at, lanes), sums[row][vector]
+                    total += added if scales is None else added * (scales * of_row(row, record.scales))
+                    if offsets is not None:
+                        total += offsets * of_row(row, record.sums)
+                    self._sums.store(at, total)

@@ -6,11 +6,14 @@ a text's result does not depend on the texts beside it.
 
 import math
 
+import attrs
 from tvm import tirx
 
 from infermux_mlc.compiler.cpu import ir
 from infermux_mlc.compiler.cpu.ir import Array, Expr, Register
-from infermux_mlc.format.program import BLOCK, Heads, Node
+from infermux_mlc.compiler.cpu.task import Task, kernel
+from infermux_mlc.format.call import Call, Sequence, Tile
+from infermux_mlc.format.program import BLOCK, Heads
 
 # Keys whose scores are held at once, and sums that are in registers at once.
 _CHUNK, _TOGETHER = 128, 4
@@ -19,36 +22,57 @@ _HIDDEN = -1e30
 _LOWEST_POWER = -60.0
 
 
-@ir.kernel
-def self_attention(node: Node, heads: Heads) -> None:
-    """A tile is a row of `TextBatch.tiles`, with up to `BLOCK` queries."""
-    rows, count = ir.size("rows"), ir.size("tiles")
-    qkv, tiles = ir.tensor([1, rows, heads.count * heads.size]), ir.tensor([count, 4], "int32")
-    biases = ir.tensor([node.vector_length]) if node.vector_length else None
-    out = ir.tensor([1, rows, node.width])
-    # Threads take runs of these, so by head they get equal work, however the texts differ.
-    with ir.parallel(heads.queries * count) as task:
-        head, number = ir.let(tirx.truncdiv(task, count)), ir.let(tirx.truncmod(task, count))
-        start, stop, first_key, last_key = (ir.let(ir.index(tiles.load(4 * number + n))) for n in range(4))
-        if node.window:
-            first_key = ir.let(tirx.max(first_key, start - (node.window - 1)))
-            last_key = ir.let(tirx.min(last_key, stop + (node.window - 1)))
-        if node.operation == "causal_self_attention":
-            last_key = stop
-        tile = _Tile(node, heads, qkv, biases, head, start, stop)
-        with ir.loop(ir.count_of(last_key - first_key, _CHUNK)) as chunk:
-            first = ir.let(first_key + chunk * _CHUNK)
-            tile.add_keys(first, ir.let(tirx.min(last_key - first, ir.index(_CHUNK))))
-        tile.write(out)
+@attrs.frozen(kw_only=True)
+class _Layer:
+    heads: Heads
+    scale: float
+    window: int | None
+    is_causal: bool
+    #: Of each head's biases by distance, or 0.
+    bias_length: int
+
+
+@kernel
+def self_attention(
+    task: Task,
+    queries: int,
+    keys: int,
+    size: int,
+    scale: float,
+    window: int | None,
+    is_causal: int,
+    biases: int,
+) -> None:
+    """A task is one head of a tile, which has up to `BLOCK` queries."""
+    heads = Heads(queries=queries, keys=keys, size=size)
+    layer = _Layer(
+        heads=heads, scale=scale, window=window, is_causal=bool(is_causal), bias_length=biases // queries
+    )
+    qkv, by_distance, out = task.array(), task.array() if biases else None, task.array()
+    head, number = ir.split(task.number, task.count(Call.TILES))
+    start, text = task.field(Tile.FIRST_ROW, number), task.field(Tile.SEQUENCE, number)
+    stop, first_key = ir.let(start + task.field(Tile.ROWS, number)), task.field(Sequence.FIRST_ROW, text)
+    last_key = stop if is_causal else ir.let(first_key + task.field(Sequence.ROWS, text))
+    if window:
+        first_key, last_key = (
+            ir.larger(first_key, start - (window - 1)),
+            ir.smaller(last_key, stop + (window - 1)),
+        )
+    tile = _Tile(layer, qkv, by_distance, head, start, stop)
+    with ir.loop(ir.count_of(last_key - first_key, _CHUNK)) as chunk:
+        first = ir.let(first_key + chunk * _CHUNK)
+        tile.add_keys(first, ir.smaller(last_key - first, _CHUNK))
+    tile.write(out)
 
 
 class _Tile:
     """One head of a block of queries, with its softmax so far. Its arrays are `[values, BLOCK]`."""
 
     def __init__(
-        self, node: Node, heads: Heads, qkv: Array, biases: Array | None, head: Expr, start: Expr, stop: Expr
+        self, layer: _Layer, qkv: Array, biases: Array | None, head: Expr, start: Expr, stop: Expr
     ) -> None:
-        self._node, self._heads, self._qkv, self._biases = node, heads, qkv, biases
+        heads = layer.heads
+        self._layer, self._heads, self._qkv, self._biases = layer, heads, qkv, biases
         self._head, self._start, self._stop = head, start, stop
         self._stride, size = heads.count * heads.size, heads.size
         self._keys_at = ir.let(
@@ -62,7 +86,7 @@ class _Tile:
             with ir.loop(size) as at:
                 self._queries.store(at * BLOCK + lane, qkv.load(query + at))
         with ir.loop(size) as at:
-            self._queries.store(at * BLOCK, self._queries.load(at * BLOCK, BLOCK) * _all(node.scale))
+            self._queries.store(at * BLOCK, self._queries.load(at * BLOCK, BLOCK) * _all(layer.scale))
             self._mixed.store(at * BLOCK, _all(0.0))
 
     def add_keys(self, first: Expr, count: Expr) -> None:
@@ -81,7 +105,7 @@ class _Tile:
         with ir.loop(size) as at:
             self._mixed.store(at * BLOCK, self._mixed.load(at * BLOCK, BLOCK) * inverse)
         with ir.loop(self._stop - self._start) as lane:
-            row = ir.let((self._start + lane) * self._node.width + self._head * size)
+            row = ir.let((self._start + lane) * (self._heads.queries * size) + self._head * size)
             with ir.loop(size) as at:
                 out.store(row + at, self._mixed.load(at * BLOCK + lane))
 
@@ -102,15 +126,15 @@ class _Tile:
 
     def _by_distance(self, scores: Expr, behind: Expr) -> Expr:
         """With any bias and mask, for a key that lies so far `behind` the first query."""
-        node = self._node
+        layer = self._layer
         if self._biases:
-            length = node.vector_length // self._heads.queries
+            length = layer.bias_length
             place = tirx.max(ir.index(0), tirx.min(behind + length // 2, ir.index(length - BLOCK)))
             scores += self._biases.load(ir.let(self._head * length + place), BLOCK)
         distances = tirx.Ramp(ir.cast(behind, "int32"), 1, BLOCK)
-        if node.window:
-            scores = tirx.Select(distances < ir.splat(node.window, BLOCK, "int32"), scores, _all(_HIDDEN))
-        if ahead := 1 if node.operation == "causal_self_attention" else node.window:
+        if layer.window:
+            scores = tirx.Select(distances < ir.splat(layer.window, BLOCK, "int32"), scores, _all(_HIDDEN))
+        if ahead := 1 if layer.is_causal else layer.window:
             scores = tirx.Select(distances > ir.splat(-ahead, BLOCK, "int32"), scores, _all(_HIDDEN))
         return scores
 

@@ -1,25 +1,22 @@
-"""What suits a CPU's vector registers."""
-
-from collections.abc import Sequence
-from typing import Self
+"""What suits a CPU's instructions and vector registers."""
 
 import attrs
 
 
 @attrs.frozen(kw_only=True)
 class Tuning:
-    #: Rows that share each load of weights, largest first. Their sums must fit the vector registers.
-    tiles: tuple[int, ...]
-    #: Floats of attention's output that are summed in registers at once.
-    attention_sums: int
-    #: The 32-bit lanes of `pmaddwd`, or `None` to multiply quantised weights as floats.
-    integer_lanes: int | None
+    #: In LLVM's names.
+    features: frozenset[str] = attrs.field(converter=frozenset)
+    #: The type of the matrix products' inputs, and of the KV cache.
+    activations: str = "float32"
+    cache_type: str = "float32"
 
-    @classmethod
-    def choose(cls, features: Sequence[str], activations: str) -> Self:
-        wide = "avx512bw" in features
-        return cls(
-            tiles=(8, 4, 1) if wide else (4, 2, 1),
-            attention_sums=256 if wide else 64,
-            integer_lanes=(16 if wide else 8) if activations == "int16" else None,
-        )
+    @property
+    def lanes(self) -> int:
+        """Of 32 bits, in a register."""
+        return 16 if "avx512bw" in self.features else 8 if "avx2" in self.features else 4
+
+    @property
+    def vectors(self) -> int:
+        """Of sums for each of six rows. They leave a quarter of the registers for what is summed."""
+        return 4 if self.features & {"avx512bw", "neon"} else 2

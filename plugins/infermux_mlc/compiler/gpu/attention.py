@@ -4,8 +4,7 @@ from tvm import te, tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as tir
 
-from infermux_mlc.compiler.gpu.ir import Expr, Tensor, dimension, kernel, private
-from infermux_mlc.compiler.kernels import PrimFunc
+from infermux_mlc.compiler.gpu.ir import Expr, PrimFunc, Tensor, dimension, kernel, private
 from infermux_mlc.format.program import Heads, Node
 
 

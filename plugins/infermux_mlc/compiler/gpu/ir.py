@@ -5,9 +5,8 @@ from typing import Any
 
 from tvm import te, tirx
 
-from infermux_mlc.compiler.kernels import PrimFunc
-
 Expr = Any
+PrimFunc = Any
 Tensor = Any
 
 

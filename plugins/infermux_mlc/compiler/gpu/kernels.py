@@ -1,27 +1,38 @@
 from collections.abc import Mapping
 from typing import Any
 
+import attrs
 import tvm
 from tvm import te, tirx, topi
 from tvm.relax.frontend.nn.llm import kv_cache
 from tvm.s_tir import dlight
 
 from infermux_mlc.compiler.gpu import attention, rows
-from infermux_mlc.compiler.gpu.ir import dimension, kernel, private
-from infermux_mlc.compiler.kernels import CacheKernels, PrimFunc
+from infermux_mlc.compiler.gpu.ir import PrimFunc, dimension, kernel, private
 from infermux_mlc.format.program import PAGE, Heads, Node
 
 
-class GpuKernels:
-    specializes = True
-    slides = False
+@attrs.frozen(kw_only=True)
+class CacheKernels:
+    """The functions that TVM's paged cache is made with."""
 
+    append: PrimFunc
+    prefill_new: PrimFunc
+    prefill_cached: PrimFunc
+    decode: PrimFunc
+    merge: PrimFunc
+    split: PrimFunc
+    copy_page: PrimFunc
+
+
+class GpuKernels:
     def __init__(self, target: Any) -> None:
         self._target = target
         # As in mlc-llm: that pass can leave the host's code with unbound variables.
         self.pass_options: Mapping[str, Any] = {"config": {"tirx.disable_cse_tir": True}}
 
     def operation(self, node: Node, *, one_row: bool) -> PrimFunc:
+        """Takes the node's inputs, its parameters, any positions that it needs, and its result."""
         count = 1 if one_row else dimension("rows")
         match node.operation:
             case "embedding" if node.packing:
@@ -53,9 +64,6 @@ class GpuKernels:
             case "wanted_rows":
                 return rows.take(count, node.width)
         raise NotImplementedError(f"There is no GPU kernel for {node}")
-
-    def attention_argument(self, node: Node) -> float:
-        return 1.0  # The scores' scale. The queries have had theirs already.
 
     def rotate(self, node: Node, heads: Heads, *, one_row: bool) -> PrimFunc:
         return attention.rotate(1 if one_row else dimension("rows"), node, heads)

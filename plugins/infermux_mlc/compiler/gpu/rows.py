@@ -5,8 +5,7 @@ from collections.abc import Callable
 from tvm import te, tirx
 
 from infermux_mlc.compiler.functions import function_of
-from infermux_mlc.compiler.gpu.ir import Expr, Tensor, dimension, kernel
-from infermux_mlc.compiler.kernels import PrimFunc
+from infermux_mlc.compiler.gpu.ir import Expr, PrimFunc, Tensor, dimension, kernel
 from infermux_mlc.format.program import GROUP, INT8_ZERO, Packing
 
 

@@ -6,14 +6,14 @@ import attrs
 import numpy as np
 from tvm import relax, tirx
 
-from infermux_mlc.compiler.kernels import Kernels
+from infermux_mlc.compiler.gpu.kernels import GpuKernels
 from infermux_mlc.format.program import Program
 
 # Layers differ in how they rotate, so the graph has done that already.
 _NO_ROTATION = 0
 
 
-def add_cache(builder: Any, program: Program, kernels: Kernels) -> None:
+def add_cache(builder: Any, program: Program, kernels: GpuKernels) -> None:
     heads, layers = program.heads, program.layers
     sizes = [tirx.Var(name, "int64") for name in ("sequences", "capacity", "chunk", "page", "sliding")]
     arguments = [relax.Var(size.name, relax.ShapeType([size])) for size in sizes]

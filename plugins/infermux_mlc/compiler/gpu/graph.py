@@ -8,9 +8,9 @@ from typing import Any, Literal, Self
 import attrs
 from tvm import relax, tirx
 
-from infermux_mlc.compiler.cache import add_cache
-from infermux_mlc.compiler.kernels import Kernels
-from infermux_mlc.format.program import MAX_ROWS, MAX_TOKENS, Node, Program
+from infermux_mlc.compiler.gpu.cache import add_cache
+from infermux_mlc.compiler.gpu.kernels import GpuKernels
+from infermux_mlc.format.program import MAX_ROWS, MAX_TOKENS, Node, Program, last_reads
 
 Value = Any
 #: Whose logits a function gives.
@@ -19,7 +19,7 @@ Rows = Literal["last", "chosen", "all"]
 _BOUNDS = {"tokens": MAX_TOKENS, "rows": MAX_ROWS}
 
 
-def build_module(program: Program, kernels: Kernels, metadata: Mapping[str, Any]) -> Any:
+def build_module(program: Program, kernels: GpuKernels, metadata: Mapping[str, Any]) -> Any:
     graph = _Graph(program, kernels)
     with graph.builder.function("_metadata", []):
         graph.builder.emit_func_output(relax.StringImm(json.dumps(metadata)))
@@ -88,7 +88,7 @@ class _Arguments:
 
 
 class _Graph:
-    def __init__(self, program: Program, kernels: Kernels) -> None:
+    def __init__(self, program: Program, kernels: GpuKernels) -> None:
         self.builder = relax.BlockBuilder()
         self._program, self._kernels = program, kernels
         parameters = program.parameters
@@ -117,9 +117,9 @@ class _Graph:
             position_type = relax.TensorType([_count(x)], "int32")
             positions = self._call(_of_cache("get_query_positions"), given.cache, result=position_type)
             values = [x]
-            for node, finished in zip(nodes[1:], _last_reads(nodes)[1:], strict=True):
+            for node, finished in zip(nodes[1:], last_reads(nodes)[1:], strict=True):
                 values.append(self._emit(node, [values[n] for n in node.inputs], positions, given, tensors))
-                for number in finished:
+                for number in filter(None, finished):  # The first value is the caller's.
                     tensors.give_back(values[number])
             logits = tensors.view(values[-1], *shape[:2], nodes[-1].width) if is_column else values[-1]
             self.builder.emit_func_output(relax.Tuple([logits, given.cache]))
@@ -159,13 +159,13 @@ class _Graph:
         return self.builder.function(name, inputs, attributes, pure=False)
 
     def _attention(self, node: Node, cache: Value, qkv: Value, out: Value) -> None:
-        settings = map(relax.prim_value, (node.layer, self._kernels.attention_argument(node)))
+        settings = map(relax.prim_value, (node.layer, 1.0))  # The queries have had their scale already.
         attend = _of_cache("attention_with_fused_qkv")
         self._call(attend, cache, *settings, qkv, out, result=relax.TupleType([]))
 
     def _kernel(self, node: Node, count: Value, *, last_row: bool = False) -> Value:
         """Layers of one shape share their kernels, so depth adds next to nothing to the compile time."""
-        one_row = self._kernels.specializes and isinstance(count, int | tirx.IntImm)
+        one_row = isinstance(count, int | tirx.IntImm)
         last_row &= node.operation == "wanted_rows"
         if (key := (attrs.evolve(node, inputs=(), weights=None), one_row, last_row)) not in self._added:
             if last_row:
@@ -184,14 +184,6 @@ class _Graph:
 
     def _call(self, function: Value, *arguments: Value, result: Any = None) -> Value:
         return self.builder.emit(relax.Call(function, arguments, ty_args=[] if result is None else [result]))
-
-
-def _last_reads(nodes: Sequence[Node]) -> list[list[int]]:
-    """For each node, the results that no later one reads. The first is the caller's, and is left out."""
-    last_readers = {source: number for number, node in enumerate(nodes) for source in node.inputs if source}
-    return [
-        [x for x in dict.fromkeys(node.inputs) if last_readers.get(x) == n] for n, node in enumerate(nodes)
-    ]
 
 
 def _for_all_rows(nodes: Sequence[Node]) -> list[Node]:

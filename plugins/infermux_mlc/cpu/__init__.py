@@ -1,0 +1,1 @@
+"""Runs a program on the CPU, with our own kernels and KV cache."""
