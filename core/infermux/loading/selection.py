@@ -18,7 +18,7 @@ from infermux.loading.config import Config
 from infermux.loading.kinds import ENCODER_KINDS, Kind, require_kind
 from infermux.loading.registry import Registry, State, states_more
 from infermux.models.encoders.folder import main_models
-from infermux.models.gguf.opening import UnconvertedError
+from infermux.models.gguf.refusal import UnconvertedError
 from infermux.models.layout import DIFFUSION, PIPER, Found, choose_model
 from infermux.models.sources import Source, open_source
 

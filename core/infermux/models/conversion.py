@@ -18,7 +18,7 @@ from infermux.contract.protocols import Floats
 from infermux.models.checkpoint import Checkpoint
 from infermux.models.describing import describe_model, graph_digest, require_operations
 from infermux.models.gguf.naming import GGUF
-from infermux.models.gguf.opening import require_translated, unconverted
+from infermux.models.gguf.refusal import require_translated, unconverted
 from infermux.models.graph.calibration import sample_tokens
 from infermux.models.graph.lowering import lower
 from infermux.models.graph.replay import GraphArchitecture

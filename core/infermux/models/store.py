@@ -15,7 +15,6 @@ import platformdirs
 
 from infermux.contract.errors import ModelError
 from infermux.contract.files import ModelFiles
-from infermux.models.gguf.naming import GGUF
 from infermux.models.store_entry import FORMAT_VERSION, Entry, file_sizes, read_entry, remove_folder, seal
 
 _ENTRY_NAME = re.compile(r"([0-9a-f]{24})(\.partial)?")
@@ -88,7 +87,7 @@ def key_of(model: ModelFiles) -> dict[str, str]:
 
 def name_in_store(model: ModelFiles) -> str:
     """Its hub id, or the absolute path of its folder or its GGUF file."""
-    return model.name if model.revision else str(model.path if model.format == GGUF else model.path.parent)
+    return model.name if model.revision else str(model.path if model.format == "gguf" else model.path.parent)
 
 
 def _is_usable(folder: Path) -> bool:

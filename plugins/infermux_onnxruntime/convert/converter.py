@@ -28,8 +28,10 @@ def convert(request: LoadRequest) -> Path:
         # onnx-ir is slow to import.
         from infermux_onnxruntime.convert.matrices import Recipe
         from infermux_onnxruntime.convert.operations import write_model
+        from infermux_onnxruntime.convert.stored_blocks import keeps
 
-        spread = architecture.spread() if weights == activations == "int8" else None
+        may_spread = weights == activations == "int8" and not any(map(keeps, architecture.block_formats))
+        spread = architecture.spread() if may_spread else None
         recipe = Recipe(
             weights=weights,
             activations=activations,

@@ -28,6 +28,7 @@ from infermux_onnxruntime.convert.attention import AttentionWriter
 from infermux_onnxruntime.convert.experts import ExpertsWriter
 from infermux_onnxruntime.convert.matrices import FloatMatrix, QuantizedMatrix, Recipe
 from infermux_onnxruntime.convert.recurrence import RecurrenceWriter
+from infermux_onnxruntime.convert.stored_blocks import BlockMatrix, keeps
 from infermux_onnxruntime.convert.writer import MICROSOFT, GraphWriter
 from infermux_onnxruntime.decode.feeds import adapter_inputs
 
@@ -44,6 +45,8 @@ _FUNCTIONS: dict[Function, tuple[str, dict[str, Any]]] = {
     "sigmoid": ("Sigmoid", {}),
     "tanh": ("Tanh", {}),
 }
+
+_Stored = BlockMatrix | FloatMatrix | QuantizedMatrix
 
 
 def write_model(architecture: Architecture, path: Path, recipe: Recipe) -> None:
@@ -66,7 +69,7 @@ class OnnxOperations:
         self._experts = ExpertsWriter(graph, recipe, self.linear, self.activation)
         self._max_positions = architecture.max_positions
         self._vocab_size = architecture.vocab_size
-        self._matrices: dict[str, FloatMatrix | QuantizedMatrix] = {}
+        self._matrices: dict[str, _Stored] = {}
 
     def embedding(self, table: Matrix) -> ir.Value:
         ids = self._graph.input("input_ids", ["batch", "tokens"], np.int64)
@@ -199,11 +202,13 @@ class OnnxOperations:
     def _floats(self, values: Floats) -> ir.Value:
         return self._graph.constant(self._recipe.floats(values))
 
-    def _matrix(self, matrix: Matrix, *, is_table: bool = False) -> FloatMatrix | QuantizedMatrix:
+    def _matrix(self, matrix: Matrix, *, is_table: bool = False) -> _Stored:
         if matrix.name not in self._matrices:
-            stored: FloatMatrix | QuantizedMatrix
+            stored: _Stored
             if self._recipe.weights.startswith("float"):
                 stored = FloatMatrix(self._graph, matrix, self._recipe, is_table=is_table)
+            elif matrix.blocks and keeps(matrix.blocks.format, is_table=is_table):
+                stored = BlockMatrix(self._graph, matrix.blocks, self._recipe, is_table=is_table)
             else:
                 is_vocabulary = is_table or matrix.shape[0] == self._vocab_size
                 stored = QuantizedMatrix(self._graph, matrix, self._recipe, is_vocabulary=is_vocabulary)

@@ -30,6 +30,7 @@ from infermux_openvino.convert.matrices import MatrixStore
 from infermux_openvino.convert.recurrence import RecurrentLayers
 from infermux_openvino.convert.spreading import IS_SPREAD, spread
 from infermux_openvino.convert.weight_file import WeightFile
+from infermux_openvino.convert.stored_blocks import HAS_STORED_BLOCKS, BlockStore
 from infermux_openvino.decode.adapters import MASK, adapter_parameters, adapter_product
 from infermux_openvino.decode.inputs import REPLACED, REPLACEMENTS, ROWS, parameter
 from infermux_openvino.decode.paging import note_windows
@@ -54,6 +55,8 @@ def build_model(architecture: Architecture, store: MatrixStore, file: WeightFile
     parameters = operations.parameters + layers.parameters + file.parameters
     model = ov.Model([ops.result(logits)], layers.variables.sinks, parameters, "decoder")
     note_windows(model, layers.windows)
+    if operations.blocks.is_used:
+        model.set_rt_info(True, HAS_STORED_BLOCKS)
     if store.spreads:
         model.set_rt_info(True, IS_SPREAD)
     return model
@@ -62,6 +65,7 @@ def build_model(architecture: Architecture, store: MatrixStore, file: WeightFile
 class OpenVINOOperations:
     def __init__(self, store: MatrixStore) -> None:
         self._store = store
+        self.blocks = BlockStore(enabled=store.spreads)
         self._ids = parameter("input_ids", [-1, -1], np.int64)
         self._rows = parameter(ROWS, [-1], np.int64)
         self._adapter_mask: ov.Node | None = None
@@ -71,6 +75,8 @@ class OpenVINOOperations:
         self.layers = AttentionLayers(self._ids)
 
     def embedding(self, table: Matrix) -> ov.Output:
+        if (kept := self.blocks.look_up(table, self._ids)) is not None:
+            return kept
         # A lookup is cheap, and the head may share it.
         node, is_spread = self._store.get(table, few_rows=True)
         rows = ops.gather(node, self._ids, 0).output(0)
@@ -86,9 +92,10 @@ class OpenVINOOperations:
 
     def linear(self, x: ov.Output, linear: Linear) -> ov.Output:
         require_handled(linear, ("weight", "bias", "lora_rank"), "openvino")
-        node, is_spread = self._store.get(linear.weight, few_rows=self._rows_are_picked)
-        product = ops.matmul(spread(x) if is_spread else x, node, False, True)
-        self._matrices[product.get_name()] = linear.weight
+        if (product := self.blocks.multiply(x, linear.weight)) is None:
+            node, is_spread = self._store.get(linear.weight, few_rows=self._rows_are_picked)
+            product = ops.matmul(spread(x) if is_spread else x, node, False, True)
+            self._matrices[product.get_name()] = linear.weight
         if linear.bias is not None:
             product = ops.add(product, linear.bias[None, None])
         if linear.lora_rank:

@@ -12,6 +12,7 @@ from infermux.plugin import (
     require_activations,
 )
 from infermux_openvino.convert.spreading import IS_SPREAD
+from infermux_openvino.convert.stored_blocks import BLOCK_SIZE, HAS_STORED_BLOCKS
 from infermux_openvino.devices.discovery import find_devices
 from infermux_openvino.runtime import ov, shared_core, type_name
 
@@ -83,6 +84,8 @@ def _default_arithmetic(device: Device, model: ov.Model, weights: str) -> dict[s
     """
     if device.kind != "cpu" or _has_float16(device):
         return {}
+    if model.has_rt_info(HAS_STORED_BLOCKS):  # A group of activations cannot span two of the weights'.
+        return {_PRECISION: ov.Type.f32, _ACTIVATION_GROUP: BLOCK_SIZE}
     if weights == "int8" and model.has_rt_info(IS_SPREAD):
         return {_PRECISION: ov.Type.f32, _ACTIVATION_GROUP: 64}
     return {_PRECISION: ov.Type.f32} if weights == "float16" else {}

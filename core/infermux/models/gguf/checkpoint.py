@@ -17,7 +17,7 @@ from infermux.contract.protocols import Floats
 from infermux.models.gguf import blocks
 from infermux.models.gguf.architectures import translate
 from infermux.models.gguf.header import Header, read_header
-from infermux.models.gguf.opening import unconverted
+from infermux.models.gguf.refusal import unconverted
 from infermux.models.gguf.translation import ROPE_TENSORS, Place
 from infermux.models.graph.weights import Weights
 

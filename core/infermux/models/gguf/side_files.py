@@ -12,7 +12,7 @@ import gguf
 from infermux.contract.errors import ModelError, describe
 from infermux.models.gguf.architectures import translate
 from infermux.models.gguf.header import Header, read_header
-from infermux.models.gguf.opening import Summary
+from infermux.models.gguf.summary import Summary
 from infermux.models.gguf.vocabulary import Vocabulary
 
 T = TypeVar("T")

@@ -1,23 +1,23 @@
 """Each expert's matrices, out of the tensors that stack them all."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from infermux.contract.experts import Experts
 from infermux.contract.model.expert_layers import MixExperts
 from infermux.contract.model.graph import Tensor
-from infermux.contract.operations import Linear, Matrix
+from infermux.contract.operations import Blocks, Linear, Matrix, StoredBlocks
 from infermux.contract.protocols import Floats
+from infermux.models.graph.weights import Weights
 
 
-def read_experts(mix: MixExperts, read: Callable[[Tensor, slice], Floats]) -> Experts:
-    count = mix.gate_up.shape[0]
+def read_experts(mix: MixExperts, weights: Weights) -> Experts:
+    count, read = mix.gate_up.shape[0], weights.read
     gains = read(mix.gains, slice(None)) if mix.gains else np.ones(count, np.float32)
 
     def linears(stacked: Tensor, biases: Tensor | None, gains: Floats, *, takes_turns: bool) -> list[Linear]:
         outputs, inputs = stacked.shape[:0:-1] if mix.is_transposed else stacked.shape[1:]
         order = np.r_[0:outputs:2, 1:outputs:2] if takes_turns else slice(None)
+        form = weights.block_format(stacked)
         all_biases = read(biases, slice(None))[:, order] * gains[:, None] if biases else [None] * count
 
         def matrix(expert: int) -> Matrix:
@@ -27,7 +27,13 @@ def read_experts(mix: MixExperts, read: Callable[[Tensor, slice], Floats]) -> Ex
                     (values.T if mix.is_transposed else values)[order] * gains[expert]
                 )
 
-            return Matrix(name=f"{stacked.name}.{expert}", shape=(outputs, inputs), load=load)
+            def load_blocks() -> Blocks:
+                found, gain = weights.read_blocks(stacked, slice(expert, expert + 1)), gains[expert]
+                offsets = None if found.offsets is None else found.offsets[order] * gain
+                return Blocks(codes=found.codes[order], scales=found.scales[order] * gain, offsets=offsets)
+
+            blocks = StoredBlocks(format=form, load=load_blocks) if form else None
+            return Matrix(name=f"{stacked.name}.{expert}", shape=(outputs, inputs), load=load, blocks=blocks)
 
         return [Linear(weight=matrix(expert), bias=all_biases[expert]) for expert in range(count)]
 

@@ -105,7 +105,7 @@ class GraphArchitecture:
             case Recurrent(), _:
                 return build_recurrent(value, inputs, to, weights, layers[value])
             case MixExperts() as mix, [x, scores]:
-                return to.experts(x, scores, read_experts(mix, weights.read))
+                return to.experts(x, scores, read_experts(mix, weights))
             case graph.Gate(function), [x]:
                 return to.activation(x, Activation(function=function, size=width))
             case graph.Apply(function), [x]:

@@ -41,7 +41,8 @@ class BlockTensors(Protocol):
 
     def block_format(self, name: str) -> BlockFormat | None: ...
 
-    def read_blocks(self, name: str, rows: slice) -> Blocks: ...
+    def read_blocks(self, name: str, rows: slice) -> Blocks:
+        """Of stacked experts, `rows` picks experts, and each gives a row for each of its outputs."""
 
 
 class Weights:
@@ -62,6 +63,11 @@ class Weights:
 
     def block_format(self, tensor: Tensor) -> BlockFormat | None:
         return self._blocks.block_format(self._names[tensor]) if self._blocks else None
+
+    def read_blocks(self, tensor: Tensor, rows: slice) -> Blocks:
+        """Of a tensor that has a `block_format`."""
+        assert self._blocks
+        return self._blocks.read_blocks(self._names[tensor], rows)
 
     def block_formats(self) -> set[BlockFormat]:
         return {form for tensor in self._names if (form := self.block_format(tensor))}
@@ -118,12 +124,12 @@ class Weights:
         """As `_stacked`, if the parts' formats differ in nothing but their bits."""
         forms = [form for tensor, _ in parts if (form := self.block_format(tensor))]
         layouts = {(form.group_size, form.has_offsets) for form in forms}
-        if (source := self._blocks) is None or len(forms) < len(parts) or len(layouts) > 1:
+        if len(forms) < len(parts) or len(layouts) > 1:
             return None
 
         def load() -> Blocks:
             bands = [
-                (source.read_blocks(self._names[tensor], rows), np.float32(gain))
+                (self.read_blocks(tensor, rows), np.float32(gain))
                 for tensor, gain in parts
                 for rows in _bands(tensor)
             ]
