@@ -38,13 +38,19 @@ def intel_export(model: str) -> Path:
     return _cached(model, "intel-int8", write)
 
 
-def gguf_export(model: str) -> Path:
+def gguf_export(model: str, kind: str = "Q8_0") -> Path:
+    """For SmolLM2, whose pre-tokenizer it names. llama.cpp quantises it."""
+    name = f"{Path(model).resolve().name}-{kind}.gguf"
+
     def write(folder: Path) -> None:
-        from gguf_file import write_q8_0
+        from infermux_llamacpp.writing import quantize, write_gguf
 
-        write_q8_0(checkpoint(model), folder / "model.gguf")
+        if kind == "F16":
+            write_gguf(checkpoint(model), folder / name, kind, pre_tokenizer="smollm")
+        else:
+            quantize(gguf_export(model, "F16"), folder / name, kind)
 
-    return _cached(model, "gguf-q8_0", write) / "model.gguf"
+    return _cached(model, f"gguf-{kind}", write) / name
 
 
 def _cached(model: str, name: str, write: Callable[[Path], None]) -> Path:

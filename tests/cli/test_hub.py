@@ -11,6 +11,7 @@ import pytest
 
 from infermux.models.hub import download
 from infermux_conformance.voice import write_voice
+from infermux_llamacpp.writing import write_gguf
 
 COMMIT, OLD_COMMIT = "a" * 40, "b" * 40
 
@@ -186,3 +187,17 @@ def test_openvino_reads_external_weights_through_the_hubs_links(hub, tmp_path):
     assert "ready for onnxruntime" in hub.command("pull", "owner/model").stdout
     models = json.loads(hub.command("list", "--json").stdout)["models"]
     assert [(m["kind"], m["backends"]) for m in models] == [("speaker", ["onnxruntime", "openvino"])]
+
+
+def test_a_tag_downloads_only_that_gguf_file(hub, checkpoint, tmp_path):
+    write_gguf(checkpoint, tmp_path / "tiny-Q8_0.gguf", "Q8_0", tensors_a_part=12)
+    parts = {f"Q8_0/{path.name}": path.read_bytes() for path in tmp_path.glob("*.gguf")}
+    unwanted = ("tiny-Q4_0.gguf", "tiny-Q4_K_M.gguf", "mmproj-Q8_0.gguf", "config.json")
+    hub.files = parts | dict.fromkeys(unwanted, b"unwanted")
+    assert hub.run("-b", "reference", model="owner/model:q8_0").stdout == "bye\n"
+    assert (hub.downloads, len(parts)) == (parts.keys(), 2)
+    hub.requests.clear()
+    assert hub.run("-b", "reference", model="owner/model:q8_0").stdout == "bye\n"
+    assert hub.requests == []
+    listed = hub.run(fails=True).stderr
+    assert "Q8_0, tiny-Q4_0.gguf, tiny-Q4_K_M.gguf" in listed
