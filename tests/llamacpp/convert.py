@@ -12,7 +12,7 @@ sys.path[:0] = [str(source), str(source / "gguf-py")]
 
 import gguf  # noqa: E402
 import torch  # noqa: E402
-from conversion import get_model_class  # noqa: E402
+from conversion import TextModel, get_model_class  # noqa: E402
 
 
 def convert(folder):
@@ -26,15 +26,13 @@ def convert(folder):
         def set_vocab(self):
             self._set_vocab_gpt2()
 
-        def get_vocab_base_pre(self, tokenizer):
-            return "gpt-2"
-
     fused = dict.fromkeys(("fuse_qkv", "fuse_gate_up_exps"), folder.name.endswith("fused"))
     WithOurTokenizer(
         folder, gguf.LlamaFileType.ALL_F32, folder.with_name(f"{folder.name}.gguf"), eager=True, **fused
     ).write()
 
 
+TextModel.get_vocab_base_pre = lambda *_: "gpt-2"  # It knows only the tokenizers of real models.
 with torch.inference_mode():
     for folder in folders:
         convert(folder)

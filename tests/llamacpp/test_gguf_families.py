@@ -14,10 +14,7 @@ from infermux_conformance.families import FAMILIES
 from infermux_conformance.newer_families import NEWER_FAMILIES
 
 ALL = FAMILIES | NEWER_FAMILIES
-GEMMA4_ROPES = {
-    "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
-    "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
-}
+MAMBA = {"mamba_n_groups": 2, "mamba_expand": 2, "mamba_d_conv": 4, "mamba_d_head": 32}
 
 
 def case(family, architecture=None, **changes):
@@ -35,17 +32,18 @@ CASES = {
     "qwen3-yarn": case("qwen3-yarn"),
     "phi3": case("phi3", sliding_window=512, original_max_position_embeddings=512),
     "phi4": case("phi4", sliding_window=512),
-    "gemma3": case("gemma3", query_pre_attn_scalar=32),
+    "gemma3": case("gemma3", query_pre_attn_scalar=32, sliding_window_pattern=6, num_hidden_layers=6),
     "smollm3": case("smollm3", no_rope_layer_interval=4, num_hidden_layers=4),
     "granite3": case("granite3"),
-    "granite4": case("granite4", num_experts_per_tok=0),
-    "granite4-hybrid": case("granite4-hybrid", "GraniteMoeHybridForCausalLM"),
+    "granite4": case("granite4", num_experts_per_tok=0, **MAMBA),
+    "granite4-hybrid": case("granite4-hybrid", "GraniteMoeHybridForCausalLM", num_experts_per_tok=2, **MAMBA),
     "granite4-hybrid-dense": case(
         "granite4-hybrid",
         "GraniteMoeHybridForCausalLM",
         num_local_experts=0,
         num_experts_per_tok=0,
         shared_intermediate_size=128,
+        **MAMBA,
     ),
     "qwen3-moe": case("qwen3-moe", "Qwen3MoeForCausalLM", norm_topk_prob=True),
     "qwen3.5": case("qwen3.5", "Qwen3_5ForCausalLM", linear_key_head_dim=32),

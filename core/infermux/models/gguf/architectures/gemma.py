@@ -7,6 +7,8 @@ import attrs
 from infermux.contract.model.graph import Tensor
 from infermux.models.gguf.translation import FULL, SLIDING, Place, Translation, less_one
 
+_LAYER_TABLE = "per_layer_token_embd.weight"
+
 
 class Gemma3(Translation):
     model_type = "gemma3_text"
@@ -41,8 +43,8 @@ class Gemma4(Translation):
         kinds, widths = self.window_types(usual_period=6), self.per_layer("feed_forward_length")
         sizes = {FULL: self.head_size, SLIDING: self.count("attention.key_length_swa")}
         own_heads = zip(kinds, self.per_layer("attention.head_count_kv"), strict=True)
-        config, first_full = super().config(), f"blk.{kinds.index(FULL)}"
-        return config | {
+        first_full = f"blk.{kinds.index(FULL)}"
+        return super().config() | {
             "layer_types": kinds,
             "per_layer_config": {
                 str(index): {"head_dim": sizes[kind], "num_key_value_heads": heads}
@@ -55,7 +57,7 @@ class Gemma4(Translation):
             "num_kv_shared_layers": self.get("attention.shared_kv_layers", 0),
             "use_double_wide_mlp": widths[-1] != widths[0],
             "hidden_size_per_layer_input": self.get("embedding_length_per_layer_input", 0),
-            "vocab_size_per_layer_input": config["vocab_size"],
+            "vocab_size_per_layer_input": self.shape(_LAYER_TABLE)[0] if self.has(_LAYER_TABLE) else None,
             "enable_moe_block": bool(self.get("expert_count")),
             "num_experts": self.get("expert_count"),
             "top_k_experts": self.get("expert_used_count"),
