@@ -58,7 +58,7 @@ def marker_of(format: CallFormat) -> str:
     envelope = envelope_of(format)
     start = format.opening + (envelope.before if envelope else SLOT.split(format.call)[0])
     marker = start.strip().rstrip('[{" \n')
-    return marker if len(marker) > 2 else ""
+    return marker if len(marker) > 1 else ""
 
 
 def split_argument(markup: str, key: str = "") -> tuple[str, str, str]:
