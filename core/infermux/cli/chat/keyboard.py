@@ -22,7 +22,7 @@ def message_reader(commands: list[str], *, keeps_history: bool) -> Callable[[], 
 
     file = _history_file() if keeps_history else None
     editor: PromptSession[str] = PromptSession(
-        "> ",
+        [("ansicyan", "> ")],
         history=FileHistory(file) if file else None,
         completer=WordCompleter(commands, sentence=True),
         complete_while_typing=False,
