@@ -1,3 +1,4 @@
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from infermux_openvino.decode.paging import page_model
 from infermux_openvino.decode.rows import add_rows_input
 from infermux_openvino.decode.stateful import StatefulDecoder
 from infermux_openvino.devices.compiling import compile_model
+from infermux_openvino.devices.discovery import is_arm
 from infermux_openvino.devices.precision import require_precision, weights_of
 from infermux_openvino.runtime import ov, shared_core
 
@@ -42,7 +44,9 @@ def _open_decoder(path: Path, request: LoadRequest, window: int | None) -> Decod
         require_precision(request, weights)
     if request.device.kind == "npu":
         return NpuDecoder(model, weights, request, window)
-    if request.options.attention != "stateful":
+    # OpenVINO has no paged kernel for Apple's CPUs, and finding that out would take a compilation.
+    cannot_page = sys.platform == "darwin" and is_arm()
+    if request.options.attention == "paged" or (request.options.attention == "auto" and not cannot_page):
         try:
             return _paged_decoder(model, weights, request)
         except (ImportError, RuntimeError, ModelError) as error:

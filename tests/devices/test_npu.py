@@ -9,7 +9,9 @@ import pytest
 from infermux import ConfigError, ContextOverflowError, UnsupportedFeatureError
 from infermux_conformance.checkpoint import write_checkpoint
 from infermux_conformance.families import FAMILIES
+from infermux_conformance.newer_families import NEWER_FAMILIES
 from infermux_conformance.probes import spying
+from infermux_openvino.decode import npu as npu_module
 from infermux_openvino.runtime import ov
 
 
@@ -115,6 +117,33 @@ def test_settings_that_it_cannot_honour(npu, settings, message):
 def test_inputs_that_the_pipeline_lacks_are_refused_by_name(npu, tmp_path, family, ranks, message):
     with pytest.raises(UnsupportedFeatureError, match=message):
         npu(model=write_checkpoint(tmp_path, **FAMILIES[family]), supported_lora_ranks=ranks)
+
+
+@pytest.mark.parametrize(
+    ("family", "operation"),
+    [("lfm2", "convolution"), ("qwen3-moe", "experts"), ("gemma4", "shared_attention")],
+)
+def test_operations_that_the_pipeline_lacks_are_refused_by_name(npu, tmp_path, family, operation):
+    with pytest.raises(
+        UnsupportedFeatureError, match=f"operation {operation}, which openvino lacks on an NPU"
+    ):
+        npu(model=write_checkpoint(tmp_path, **NEWER_FAMILIES[family]))
+
+
+def test_rotary_angles_are_not_left_to_float16(npu, divergence, ids, tmp_path, monkeypatch):
+    """The emulation computes in float32, so it is the graph that must show it."""
+    kinds, compile_model = set(), npu_module.compile_model
+
+    def watched(core, model, *rest):
+        kinds.update(node.get_type_name() for node in model.get_ops())
+        return compile_model(core, model, *rest)
+
+    monkeypatch.setattr(npu_module, "compile_model", watched)
+    model = write_checkpoint(tmp_path, **FAMILIES["qwen3-yarn"])
+    with npu(model=model, weights="float16") as engine:
+        assert divergence(engine.create_session(), ids[:40], model) < 0.001
+    assert "Gather" in kinds
+    assert not kinds & {"Sin", "Cos"}
 
 
 def test_a_width_that_would_crash_the_pipeline_is_refused(npu, tmp_path):

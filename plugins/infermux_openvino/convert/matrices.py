@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from infermux.plugin import (
     Floats,
     Matrix,
-    Quantized,
     pack_nibbles,
     quantize_int4,
     quantize_int8,
@@ -17,6 +16,7 @@ from infermux.plugin import (
     to_float16,
 )
 from infermux_openvino.convert.spreading import has_outliers
+from infermux_openvino.convert.weight_file import WeightFile
 from infermux_openvino.runtime import ops, ov
 
 _GROUP_SIZE = 32
@@ -29,25 +29,33 @@ _NPU_RANGES = (7.0, 7.5, 8.0, 8.5, 9.0)
 class MatrixStore:
     """Makes each matrix's node once."""
 
-    def __init__(self, weights: str, *, for_npu: bool) -> None:
+    def __init__(
+        self, weights: str, file: WeightFile, *, for_npu: bool, stream_is_spread: bool = False
+    ) -> None:
         self.weights = weights
+        self.file = file
         self.for_npu = for_npu
         self.spreads = weights.startswith("int") and not for_npu
+        self.stream_is_spread = stream_is_spread
         self._made: dict[str, tuple[ov.Node, bool]] = {}
-        self._int8: dict[str, Quantized] = {}
+        self._int8: dict[str, tuple[ov.Node, Floats]] = {}  # The codes and the scales.
 
-    def get(self, matrix: Matrix, *, few_rows: bool) -> tuple[ov.Node, bool]:
+    def get(self, matrix: Matrix, *, few_rows: bool, reads_stream: bool) -> tuple[ov.Node, bool]:
         """The node, and whether its columns are spread. With `few_rows`, that costs next to nothing."""
         if matrix.name not in self._made:
-            self._made[matrix.name] = self._make(matrix, few_rows)
+            # Spreading twice would undo it.
+            may_spread = not (reads_stream and self.stream_is_spread)
+            self._made[matrix.name] = self._make(matrix, few_rows, may_spread)
         return self._made[matrix.name]
 
     def halves(self, matrix: Matrix) -> list[ov.Node]:
         """Nodes for the first and the last half of the rows of a matrix that `get` made, if in int8."""
-        quantized, half = self._int8.get(matrix.name), matrix.shape[0] // 2
-        return [_int8_node(quantized, rows) for rows in (slice(half), slice(half, None))] if quantized else []
+        if matrix.name not in self._int8:
+            return []
+        codes, scales = self._int8[matrix.name]
+        return list(map(_int8_node, self.file.halves(codes), np.split(scales, 2)))
 
-    def _make(self, matrix: Matrix, few_rows: bool) -> tuple[ov.Node, bool]:
+    def _make(self, matrix: Matrix, few_rows: bool, may_spread: bool) -> tuple[ov.Node, bool]:
         if self.for_npu:
             return _npu_matrix_node(matrix, self.weights), False
         if not self.spreads:
@@ -56,14 +64,15 @@ class MatrixStore:
         if self.weights == "int4" and not matrix.sensitive and group_size >= _SMALLEST_GROUP:
             return _int4_node(matrix.load(), group_size), False
         values = matrix.load()
-        is_spread = few_rows or has_outliers(values)
+        is_spread = may_spread and (few_rows or has_outliers(values, rows_are_mixed=self.stream_is_spread))
         quantized = quantize_int8(spread_weights(values) if is_spread else values)
-        self._int8[matrix.name] = quantized
-        return _int8_node(quantized, slice(None)), is_spread
+        codes = self.file.constant([quantized.values], ov.Type.i8, matrix.shape)
+        self._int8[matrix.name] = (codes, quantized.scales)
+        return _int8_node(codes, quantized.scales), is_spread
 
 
-def _int8_node(quantized: Quantized, rows: slice) -> ov.Node:
-    return ops.multiply(_widen(_constant(quantized.values[rows, 0])), _constant(quantized.scales[rows]))
+def _int8_node(codes: ov.Node, scales: Floats) -> ov.Node:
+    return ops.multiply(_widen(codes), _constant(scales))
 
 
 def _float_node(values: Floats, weights: str) -> ov.Node:

@@ -28,8 +28,7 @@ from infermux_openvino.convert.attention import AttentionLayers, normalize
 from infermux_openvino.convert.experts import ExpertLayers
 from infermux_openvino.convert.matrices import MatrixStore
 from infermux_openvino.convert.recurrence import RecurrentLayers
-from infermux_openvino.convert.spreading import IS_SPREAD, spread
-from infermux_openvino.convert.weight_file import WeightFile
+from infermux_openvino.convert.spreading import IS_SPREAD, STREAM_IS_SPREAD, spread
 from infermux_openvino.convert.stored_blocks import HAS_STORED_BLOCKS, BlockStore
 from infermux_openvino.decode.adapters import MASK, adapter_parameters, adapter_product
 from infermux_openvino.decode.inputs import REPLACED, REPLACEMENTS, ROWS, parameter
@@ -47,18 +46,20 @@ _FUNCTIONS: dict[Function, Callable[[ov.Output], ov.Node]] = {
 }
 
 
-def build_model(architecture: Architecture, store: MatrixStore, file: WeightFile) -> ov.Model:
-    operations = _DecoderOperations(store, file)
+def build_model(architecture: Architecture, store: MatrixStore) -> ov.Model:
+    operations = _DecoderOperations(store)
     logits = architecture.build(operations)
     logits.get_tensor().set_names({"logits"})
     layers = operations.layers
-    parameters = operations.parameters + layers.parameters + file.parameters
+    parameters = operations.parameters + layers.parameters + store.file.parameters
     model = ov.Model([ops.result(logits)], layers.variables.sinks, parameters, "decoder")
     note_windows(model, layers.windows)
     if operations.blocks.is_used:
         model.set_rt_info(True, HAS_STORED_BLOCKS)
     if store.spreads:
         model.set_rt_info(True, IS_SPREAD)
+    if store.stream_is_spread:
+        model.set_rt_info(True, STREAM_IS_SPREAD)
     return model
 
 
@@ -71,6 +72,7 @@ class OpenVINOOperations:
         self._adapter_mask: ov.Node | None = None
         self._rows_are_picked = False
         self._matrices: dict[str, Matrix] = {}  # By the name of the node that multiplies with each.
+        self._norms: set[str] = set()  # The names of their nodes.
         self.parameters = [self._ids, self._rows]
         self.layers = AttentionLayers(self._ids)
 
@@ -78,7 +80,7 @@ class OpenVINOOperations:
         if (kept := self.blocks.look_up(table, self._ids)) is not None:
             return kept
         # A lookup is cheap, and the head may share it.
-        node, is_spread = self._store.get(table, few_rows=True)
+        node, is_spread = self._store.get(table, few_rows=True, reads_stream=True)
         rows = ops.gather(node, self._ids, 0).output(0)
         return spread(rows) if is_spread else rows
 
@@ -93,7 +95,10 @@ class OpenVINOOperations:
     def linear(self, x: ov.Output, linear: Linear) -> ov.Output:
         require_handled(linear, ("weight", "bias", "lora_rank"), "openvino")
         if (product := self.blocks.multiply(x, linear.weight)) is None:
-            node, is_spread = self._store.get(linear.weight, few_rows=self._rows_are_picked)
+            reads_stream = x.get_node().get_name() in self._norms
+            node, is_spread = self._store.get(
+                linear.weight, few_rows=self._rows_are_picked, reads_stream=reads_stream
+            )
             product = ops.matmul(spread(x) if is_spread else x, node, False, True)
             self._matrices[product.get_name()] = linear.weight
         if linear.bias is not None:
@@ -103,7 +108,9 @@ class OpenVINOOperations:
         return product.output(0)
 
     def norm(self, x: ov.Output, norm: Norm) -> ov.Output:
-        return normalize(x, norm)
+        normal = normalize(x, norm)
+        self._norms.add(normal.get_node().get_name())
+        return normal
 
     def attention(self, qkv: ov.Output, attention: Attention) -> ov.Output:
         return self.layers.attend(qkv, attention)
@@ -178,10 +185,10 @@ class OpenVINOOperations:
 class _DecoderOperations(OpenVINOOperations):
     """With those that an encoder has no use for."""
 
-    def __init__(self, store: MatrixStore, file: WeightFile) -> None:
+    def __init__(self, store: MatrixStore) -> None:
         super().__init__(store)
         self._recurrent = RecurrentLayers(self.layers.variables)
-        self._experts = ExpertLayers(store.weights, file)
+        self._experts = ExpertLayers(store.weights, store.file)
 
     def sink_attention(self, qkv: ov.Output, attention: Attention, sinks: Floats) -> ov.Output:
         self._refuse_on_npu("sink_attention")

@@ -11,13 +11,20 @@ from infermux_openvino.runtime import ops, ov
 
 #: Where a model's `rt_info` says that its outliers were spread.
 IS_SPREAD = ["infermux", "is_spread"]
+#: And that its residual stream was, too.
+STREAM_IS_SPREAD = ["infermux", "stream_is_spread"]
 # Times the root mean square. Trained matrices pass it where they make or read massive activations.
 _OUTLIER = 25
+# The same, once the rows have been mixed. Normally distributed values stay below 6.
+_MIXED_OUTLIER = 8
 
 
-def has_outliers(weights: Floats) -> bool:
+def has_outliers(weights: Floats, *, rows_are_mixed: bool = False) -> bool:
     largest = max(weights.max(), -weights.min())
-    return bool(largest > _OUTLIER * np.sqrt(np.vdot(weights, weights) / weights.size))
+    return bool(
+        largest
+        > (_MIXED_OUTLIER if rows_are_mixed else _OUTLIER) * np.sqrt(np.vdot(weights, weights) / weights.size)
+    )
 
 
 def spread(x: ov.Output) -> ov.Output:

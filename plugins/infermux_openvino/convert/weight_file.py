@@ -1,4 +1,4 @@
-"""Constants that go straight to disk. OpenVINO saves a model from memory, where experts may not fit."""
+"""Constants that go straight to disk. OpenVINO saves a model from memory, where it may not fit."""
 
 import shutil
 from collections.abc import Iterable, Sequence
@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
+import numpy as np
 from numpy.typing import NDArray
 
 from infermux_openvino.runtime import ops, ov
@@ -28,13 +29,17 @@ class WeightFile:
         with self._path.open("ab") as file:
             start = file.tell()
             for piece in pieces:
-                file.write(piece.tobytes())
+                file.write(np.ascontiguousarray(piece).data)
                 del piece
-            name = f"streamed.{len(self._regions)}"
-            self._regions[name] = (start, file.tell() - start)
+            size = file.tell() - start
             file.write(bytes(-file.tell() % _ALIGNMENT))
-        self.parameters.append(ops.parameter(list(shape), element_type, name=name))
-        return self.parameters[-1]
+        return self._stand_in(start, size, element_type, shape)
+
+    def halves(self, whole: ov.Node) -> list[ov.Node]:
+        """The first and the last half of a constant's rows, in the same bytes."""
+        (start, size), (rows, *rest) = self._regions[whole.get_friendly_name()], whole.shape
+        kind, shape = whole.get_element_type(), [rows // 2, *rest]
+        return [self._stand_in(offset, size // 2, kind, shape) for offset in (start, start + size // 2)]
 
     def merge(self, model_file: Path) -> None:
         if not self._regions:
@@ -52,3 +57,9 @@ class WeightFile:
                     layer.set("type", "Const")
                     data.attrib.update(offset=str(region[0]), size=str(region[1]))
         tree.write(model_file, encoding="utf-8")
+
+    def _stand_in(self, start: int, size: int, element_type: ov.Type, shape: Sequence[int]) -> ov.Node:
+        name = f"streamed.{len(self._regions)}"
+        self._regions[name] = (start, size)
+        self.parameters.append(ops.parameter(list(shape), element_type, name=name))
+        return self.parameters[-1]

@@ -25,6 +25,7 @@ from infermux_openvino.decode.inputs import LONG_CONTEXT, LORA, REPLACED
 from infermux_openvino.decode.rows import remove_rows_input
 from infermux_openvino.decode.stateful import StateLayout, sequence_feeds
 from infermux_openvino.devices.compiling import compile_model
+from infermux_openvino.devices.rotary_tables import use_rotary_tables
 from infermux_openvino.runtime import ov
 
 # Every step attends over the whole reserved cache, so a model's full window would make all of them slow.
@@ -60,6 +61,7 @@ class NpuDecoder(Decoder[NpuCache]):
         wanted = request.settings.max_num_tokens or _DEFAULT_CAPACITY
         capacity = min(wanted, window or wanted, max(1, request.kv_cache_bytes // bytes_per_token))
         remove_rows_input(model)  # The pipeline itself keeps only the last row.
+        use_rotary_tables(model, capacity + _CHUNK_TOKENS)  # The last chunk of a prompt is padded.
         core = ov.Core()  # Its own, since the pipeline takes the CPU's settings from it.
         compiled = compile_model(core, model, weights, request, _properties(layout, capacity, request))
         ports = Ports(compiled)

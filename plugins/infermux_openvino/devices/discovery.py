@@ -1,6 +1,7 @@
 """OpenVINO's devices. The CPU comes first, so that another is used only when it is asked for."""
 
 import functools
+import platform
 
 from infermux.plugin import Device
 from infermux_openvino.runtime import shared_core
@@ -32,6 +33,10 @@ def find_devices() -> dict[Device, str]:
         if kind == "npu" and not ids:
             devices[_EMULATED_NPU] = "NPU"
     return devices
+
+
+def is_arm() -> bool:
+    return platform.machine().lower() in ("arm64", "aarch64")
 
 
 def why_missing(device: str) -> str:

@@ -11,13 +11,14 @@ from infermux.plugin import (
     choose_kv_cache_type,
     require_activations,
 )
-from infermux_openvino.convert.spreading import IS_SPREAD
+from infermux_openvino.convert.spreading import IS_SPREAD, STREAM_IS_SPREAD
 from infermux_openvino.convert.stored_blocks import BLOCK_SIZE, HAS_STORED_BLOCKS
-from infermux_openvino.devices.discovery import find_devices
+from infermux_openvino.devices.discovery import find_devices, is_arm
 from infermux_openvino.runtime import ov, shared_core, type_name
 
 _PRECISION = "INFERENCE_PRECISION_HINT"
 _ACTIVATION_GROUP = "DYNAMIC_QUANTIZATION_GROUP_SIZE"
+_WHOLE_ROWS = str(2**64 - 1)  # The only size of group with which OpenVINO uses Arm's integer kernels.
 _RECURRENCES = ("GatedDeltaNet", "SelectiveSSM", "Loop")
 _CACHE_TYPES = {"float32": ov.Type.f32, "float16": ov.Type.f16, "int8": ov.Type.u8}
 
@@ -44,7 +45,8 @@ def require_precision(request: LoadRequest, weights: str) -> None:
     available = ["float32"]
     if weights != "float32" and _has_float16(request.device):
         available.append("float16")
-    if weights.startswith("int") and request.device.kind == "cpu":  # A GPU decides for each matrix itself.
+    # A GPU decides for each matrix itself. Arm's kernels need signed weights, which our int4 has not.
+    if request.device.kind == "cpu" and weights in (("int8",) if is_arm() else ("int8", "int4")):
         available.append("int8")
     require_activations(request, weights, tuple(available))
 
@@ -56,14 +58,15 @@ def precision_properties(request: LoadRequest, model: ov.Model, weights: str) ->
     if weights == "float32":
         exact = cache | {_PRECISION: ov.Type.f32, _ACTIVATION_GROUP: 0}
         return exact | {"EXECUTION_MODE_HINT": ov.properties.hint.ExecutionMode.ACCURACY}
-    # bfloat16 would override the cache's type, and round away the slow decay of a recurrent state.
-    needs_float32 = request.settings.kv_cache_type in ("float32", "float16") or _is_recurrent(model)
+    # Arithmetic in 16 bits would set the cache's type too, and round away a recurrent state's slow decay.
+    overridden = ("float32",) if is_arm() else ("float32", "float16")
+    needs_float32 = request.settings.kv_cache_type in overridden or _is_recurrent(model)
     base = {_PRECISION: ov.Type.f32} if needs_float32 and request.device.kind == "cpu" else {}
     arithmetic = {
         "default": base | _default_arithmetic(request.device, model, weights),
         "float32": {_PRECISION: ov.Type.f32, _ACTIVATION_GROUP: 0},
         "float16": {_PRECISION: ov.Type.f16, _ACTIVATION_GROUP: 0},
-        "int8": {_PRECISION: ov.Type.f32, _ACTIVATION_GROUP: 32},
+        "int8": {_PRECISION: ov.Type.f32, _ACTIVATION_GROUP: _WHOLE_ROWS if is_arm() else 32},
     }
     return cache | arithmetic[request.settings.activation_data_type]
 
@@ -87,8 +90,20 @@ def _default_arithmetic(device: Device, model: ov.Model, weights: str) -> dict[s
     if model.has_rt_info(HAS_STORED_BLOCKS):  # A group of activations cannot span two of the weights'.
         return {_PRECISION: ov.Type.f32, _ACTIVATION_GROUP: BLOCK_SIZE}
     if weights == "int8" and model.has_rt_info(IS_SPREAD):
-        return {_PRECISION: ov.Type.f32, _ACTIVATION_GROUP: 64}
+        return {_PRECISION: ov.Type.f32, _ACTIVATION_GROUP: _largest_group(model)}
     return {_PRECISION: ov.Type.f32} if weights == "float16" else {}
+
+
+def _largest_group(model: ov.Model) -> int:
+    """Of activations that share a scale. It must divide the rows of every matrix."""
+    products = [node for node in model.get_ops() if node.get_type_name() == "MatMul"]
+    weights = [
+        node.input_value(1)
+        for node in products
+        if node.input_value(1).get_node().get_type_name() == "Multiply"
+    ]
+    fits = all(matrix.get_partial_shape()[-1].get_length() % 128 == 0 for matrix in weights)
+    return 128 if fits and model.has_rt_info(STREAM_IS_SPREAD) else 64
 
 
 def _is_recurrent(model: ov.Model) -> bool:

@@ -7,6 +7,7 @@ import numpy as np
 from infermux.plugin import Encoder, EncoderArchitecture, Floats, LoadRequest, TextBatch, convert_encoder
 from infermux_openvino.convert.converter import MODEL_FILE, save_model
 from infermux_openvino.convert.matrices import MatrixStore
+from infermux_openvino.convert.weight_file import WeightFile
 from infermux_openvino.devices.compiling import compile_model
 from infermux_openvino.encode.operations import build_encoder
 from infermux_openvino.runtime import ov, shared_core
@@ -19,7 +20,8 @@ class OpenVINOEncoder(Encoder):
         self.weights, core = request.weights, shared_core()
 
         def write(architecture: EncoderArchitecture, folder: Path) -> None:
-            save_model(build_encoder(architecture, MatrixStore(self.weights, for_npu=False)), folder)
+            store = MatrixStore(self.weights, WeightFile(folder), for_npu=False)
+            save_model(build_encoder(architecture, store), store, folder)
 
         folder = convert_encoder(request, {"weights": self.weights, "runtime": ov.__version__}, write)
         compiled = compile_model(core, core.read_model(folder / MODEL_FILE), self.weights, request)

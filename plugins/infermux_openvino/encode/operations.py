@@ -18,7 +18,7 @@ def build_encoder(architecture: EncoderArchitecture, store: MatrixStore) -> ov.M
     """It takes the tokens, their types, the mask of what is no padding, and `[1, longest]` positions."""
     operations = _EncoderOperations(store)
     states = architecture.build(operations)
-    model = ov.Model([ops.result(states)], operations.inputs, "encoder")
+    model = ov.Model([ops.result(states)], operations.inputs + store.file.parameters, "encoder")
     if store.spreads:
         model.set_rt_info(True, IS_SPREAD)
     return model
