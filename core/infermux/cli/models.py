@@ -14,7 +14,7 @@ from infermux.contract.errors import ModelError
 from infermux.contract.fields import suggest
 from infermux.loading.config import Config, read_config
 from infermux.loading.inventory import LocalModel, local_models, remove_converted
-from infermux.loading.kinds import kind_of_model
+from infermux.loading.kinds import kind_of_model, repository_of
 from infermux.loading.registry import Registry
 from infermux.models import hub
 from infermux.models.store import ModelStore
@@ -81,7 +81,7 @@ def _find(name: str, known: dict[str, LocalModel]) -> LocalModel:
     hub_id = name[5:] if name[:5].upper() == "HF://" else name
     if found := known.get(str(path)) or known.get(local) or known.get(hub_id):
         return found
-    if (repository := hub_id.rpartition(":")[0]) in known:
+    if (repository := repository_of(hub_id)) in known:
         raise ModelError(f"rm removes all files of a repository, not one. For that, name {repository}.")
     raise ModelError(f"Nothing of '{name}' is here. {suggest(name, list(known)) if known else ''}".strip())
 

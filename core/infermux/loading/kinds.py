@@ -158,6 +158,11 @@ def _may_serve_as(
     )
 
 
+def repository_of(model: str) -> str:
+    """The hub id in a name that may stand for one file: a Piper voice, or `owner/repo:Q4_K_M`."""
+    return _VOICES if _is_voice_name(model) else model.partition(":")[0]
+
+
 def _is_voice_name(model: str) -> bool:
     return bool(_VOICE_NAME.fullmatch(model)) and not os.path.exists(model)  # noqa: PTH110
 

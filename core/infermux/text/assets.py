@@ -11,6 +11,7 @@ from infermux.contract.errors import ConfigError, ModelError, reraised_as
 from infermux.contract.files import ModelFiles
 from infermux.contract.generation import GenerationRules
 from infermux.contract.protocols import Tokenizer
+from infermux.contract.remedies import missing_tokenizer
 from infermux.contract.replies import ReplyFormat
 from infermux.text.formats.response_template import stated_format
 from infermux.text.generation_config import generation_rules, sampling_defaults
@@ -79,7 +80,7 @@ def read_text_assets(model: ModelFiles, tokenizer: Tokenizer | None = None) -> T
 def _tokenizer_file(model: ModelFiles) -> Path:
     if path := model.find("tokenizer.json"):
         return path
-    raise ModelError(f"{model.name} has no tokenizer.json. Put the original model's beside {model.path}.")
+    raise missing_tokenizer(model)
 
 
 def _special_tokens(config: Mapping[str, Any]) -> dict[str, str]:
