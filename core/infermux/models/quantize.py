@@ -1,6 +1,7 @@
 """Rounds weights to 8 or 4 bits, a band of rows at a time so that temporaries stay in the CPU's cache."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import attrs
 import numpy as np
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 
 from infermux.contract.errors import ModelError
 from infermux.contract.protocols import Floats
+from infermux.models.error_feedback import ErrorFeedback
 
 _BAND_VALUES = 1 << 17
 # Shares of a group's range to try: clipping the extremes makes the steps finer for the rest.
@@ -38,19 +40,36 @@ def quantize_int8(weights: Floats, group_size: int | None = None) -> Quantized:
     return Quantized(values=values, scales=scales)
 
 
-def quantize_int4(weights: Floats, group_size: int) -> Quantized:
-    """Asymmetric, from 0 to 15, with each group's scale searched for the least squared error."""
+def quantize_int4(weights: Floats, group_size: int, sample: Floats | None = None) -> Quantized:
+    """Asymmetric, from 0 to 15, with each group's scale searched for the least squared error.
+
+    With the matrix's `sample_inputs`, later groups make up for the errors of earlier ones.
+    """
     groups = _grouped(weights, group_size)
     values = np.empty(groups.shape, np.int8)
     scales = np.empty(groups.shape[:2], np.float32)
     zero_points = np.empty(groups.shape[:2], np.int8)
-    for band in _bands(groups):
+
+    def round_groups(chosen: Floats, places: tuple[slice, slice]) -> None:
         # One group a column: NumPy reduces much faster across rows than along short ones.
-        columns = np.ascontiguousarray(groups[band].reshape(-1, group_size).T)
+        columns = np.ascontiguousarray(chosen.reshape(-1, group_size).T)
         scale, zero = _search_int4(columns)
-        values[band] = (_steps(columns, scale, zero) + zero).T.reshape(groups[band].shape)
-        scales[band] = scale.reshape(scales[band].shape)
-        zero_points[band] = zero.reshape(scales[band].shape)
+        values[places] = (_steps(columns, scale, zero) + zero).T.reshape(values[places].shape)
+        scales[places] = scale.reshape(scales[places].shape)
+        zero_points[places] = zero.reshape(scales[places].shape)
+
+    def round_block(rows: slice, block: Floats, columns: slice) -> Floats:
+        group = columns.start // group_size
+        round_groups(block, (rows, slice(group, group + 1)))
+        return (values[rows, group] - zero_points[rows, group, None]) * scales[rows, group, None]
+
+    if sample is None:
+        for band in _bands(groups):
+            round_groups(groups[band], (band, slice(None)))
+    else:
+        feedback = ErrorFeedback(_grouped(sample, group_size).reshape(len(sample), -1), group_size)
+        for band in _bands(groups[:, :1]):
+            feedback.round(groups[band].reshape(len(groups[band]), -1), partial(round_block, band))
     return Quantized(values=values, scales=scales, zero_points=zero_points)
 
 
