@@ -96,7 +96,6 @@ from infermux.models.encoders.conversion import convert_encoder, read_encoder
 from infermux.models.error_feedback import ErrorFeedback
 from infermux.models.export_advice import export_advice
 from infermux.models.families.blocks import AttentionWidths, read_widths, read_windows
-from infermux.models.gguf.opening import gguf_weights
 from infermux.models.gguf.summary import gguf_weights
 from infermux.models.quantize import Quantized, pack_nibbles, quantize_int4, quantize_int8, to_float16
 from infermux.models.rope import read_layer_rope, read_rope
