@@ -26,13 +26,18 @@ class MLCBackend(Backend):
     formats = ("mlc", "safetensors", "gguf")
     options = MLCOptions
     install_hint = install.APACHE_TVM
-    # Last, because a first load compiles and needs a C linker.
+    # Last, because its Arm and GPU kernels have not run on hardware. On x86, `measured_speed` puts it first.
     priority = 5
 
     def devices(self) -> list[Device]:
         from infermux_mlc.devices.discovery import find_devices
 
         return find_devices()
+
+    def measured_speed(self, device: Device) -> float | None:
+        from infermux_mlc.devices.discovery import target_of
+
+        return 1.5 if device.kind == "cpu" and "avx2" in target_of(device).cpu_features else None
 
     def why_missing(self, device: str) -> str:
         from infermux_mlc.devices.discovery import why_missing

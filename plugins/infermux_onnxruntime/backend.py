@@ -49,6 +49,9 @@ class OnnxRuntimeBackend(Backend):
 
         return convert(request)
 
+    def measured_speed(self, device: Device) -> float | None:
+        return 1.0 if device.kind == "cpu" else None
+
     def create_engine(self, request: LoadRequest) -> Engine:
         from infermux_onnxruntime.engine import OnnxRuntimeEngine
 

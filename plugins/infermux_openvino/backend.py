@@ -48,6 +48,9 @@ class OpenVINOBackend(Backend):
 
         return convert(request)
 
+    def measured_speed(self, device: Device) -> float | None:
+        return 0.9 if device.kind == "cpu" else None
+
     def create_engine(self, request: LoadRequest) -> Engine:
         from infermux_openvino.engine import OpenVINOEngine
 

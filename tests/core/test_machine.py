@@ -1,7 +1,9 @@
 import os
+import struct
 
 import pytest
 
+from infermux.loading.cores import fastest_of_cpu_sets
 from infermux.loading.machine import default_kv_cache_bytes, default_threads
 
 
@@ -35,6 +37,15 @@ def machine(tmp_path, monkeypatch):
             2,
         ),
         ({f"sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list": f"{n % 8}" for n in range(16)}, 8),
+        ({"sys/devices/cpu_atom/cpus": "8-13,15\n"}, 9),
+        ({"sys/devices/cpu_atom/cpus": "0-15\n"}, 16),  # The affinity mask has nothing better.
+        (
+            {
+                f"sys/devices/system/cpu/cpu{n}/cpu_capacity": f"{(1024, 870, 400, 400)[n % 4]}"
+                for n in range(16)
+            },
+            8,
+        ),
     ],
 )
 def test_threads_of_sixteen_visible_cores(machine, files, threads):
@@ -46,3 +57,12 @@ def test_a_containers_memory_bounds_the_cache(machine):
         default_kv_cache_bytes(machine({"proc/self/cgroup": "0::/", "sys/fs/cgroup/memory.max": "4000"}))
         == 1000
     )
+
+
+def test_windows_counts_each_core_of_the_fastest_class_once():
+    threads = [(0, 1), (0, 1), (2, 1), (2, 1), (4, 0), (5, 0), (6, 0)]
+    entries = (
+        struct.pack("<IIIHBBBBBB12x", 32, 0, n, 0, n, core, 0, 0, kind, 0)
+        for n, (core, kind) in enumerate(threads)
+    )
+    assert fastest_of_cpu_sets(b"".join(entries)) == 2

@@ -2,16 +2,13 @@ import json
 import shutil
 from unittest.mock import Mock
 
-import numpy as np
 import pytest
-import tvm
 
 import infermux
 from infermux.loading.config import read_config
 from infermux.loading.load import convert
 from infermux.loading.registry import Registry
 from infermux_mlc import engine as mlc_engine
-from infermux_mlc.compiler.cpu.kernels import CpuKernels
 
 
 def pytest_addoption(parser):
@@ -54,29 +51,9 @@ def folder(converted, checkpoint, tmp_path):
 def library(load, checkpoint):
     """The library for `folder`."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(mlc_engine, "load_library", spy := Mock(wraps=mlc_engine.load_library))
+        patch.setattr(mlc_engine, "open_module", spy := Mock(wraps=mlc_engine.open_module))
         load(checkpoint).close()
     return spy.call_args.args[0]
-
-
-@pytest.fixture(scope="session")
-def run_kernel():
-    """Compiles one kernel in this process. The result takes its inputs and the shape of its output."""
-
-    def run_kernel(function, machine="llvm"):
-        with tvm.transform.PassContext(**CpuKernels.pass_options):
-            module = tvm.tirx.build(function.with_attr("global_symbol", "main"), machine)
-
-        def run(inputs, shape):
-            arrays = [*inputs, np.full(shape, np.nan, np.float32)]
-            tensors = [tvm.runtime.tensor(np.ascontiguousarray(array)) for array in arrays]
-            module["main"](*tensors)
-            return tensors[-1].numpy()
-
-        run.assembly = lambda: module.inspect_source("asm")
-        return run
-
-    return run_kernel
 
 
 @pytest.fixture

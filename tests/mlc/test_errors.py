@@ -1,5 +1,6 @@
 """Each mistake gives a typed error with its remedy, in a process that goes on."""
 
+import numpy as np
 import pytest
 import tvm
 
@@ -23,13 +24,12 @@ def test_a_tvm_built_without_the_device(load, checkpoint):
         load(checkpoint, device="vulkan:99")
 
 
-def test_no_c_linker(load, folder, library, reply, tmp_path, monkeypatch):
+def test_the_cpu_needs_no_c_linker(load, folder, reply, tmp_path, monkeypatch):
+    expected = reply(load(folder))
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CC", raising=False)
     monkeypatch.delenv("CXX", raising=False)
-    with pytest.raises(infermux.BackendUnavailableError, match=r"C linker.*apt install g\+\+.*model_lib"):
-        load(folder, cache_dir=tmp_path / "cache")
-    assert reply(load(folder, model_lib=library, cache_dir=tmp_path / "cache"))
+    assert reply(load(folder, cache_dir=tmp_path / "José's cache")) == expected
 
 
 def test_a_compiler_that_fails_leaves_nothing_behind(load, folder, tmp_path, monkeypatch):
@@ -42,9 +42,8 @@ def test_a_compiler_that_fails_leaves_nothing_behind(load, folder, tmp_path, mon
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"intermediate_size": 160}, "it takes .*gate_proj.* as uint32"),
-        ({"tie_word_embeddings": True}, "it takes lm_head.*which the folder lacks"),
-        ({"rms_norm_eps": 1e-4}, "not what is computed"),
+        ({"intermediate_size": 160}, "lacks the kernel gated 160"),
+        ({"rms_norm_eps": 1e-4}, "lacks the kernel norm .* 0.0001"),
     ],
 )
 def test_a_library_for_another_model(load, library, tmp_path, changes, cause):
@@ -98,24 +97,31 @@ def test_settings_that_the_folder_contradicts(load, folder, edit_json):
 
 
 def test_a_full_kv_cache_changes_nothing(load, checkpoint):
-    with load(checkpoint, kv_cache_bytes=512 * 48) as engine:  # Three pages, and TVM adds one.
+    with load(checkpoint, kv_cache_bytes=256 * 48) as engine:
         assert engine.info.max_num_tokens == 48
         driver = Driver(engine)
-        first, second = driver.new_cache(), driver.new_cache()
-        driver.feed(first, list(range(40)))
-        driver.feed(second, [1, 2, 3])
-        for attempt in (lambda: driver.feed(second, [4] * 14), lambda: driver.fork(first)):
-            with pytest.raises(CacheFullError, match="raise kv_cache_bytes"):
-                attempt()
-        survivor = driver.feed(second, [4])
-        assert driver.truncate(first, 20) == 16
-        driver.close(first)
-        third = driver.new_cache()
-        assert driver.feed(third, [1, 2, 3, 4]) == pytest.approx(survivor, abs=0.01)
+        first, others = driver.new_cache(), []
+        driver.feed(first, [1, 2, 3])
+        with pytest.raises(CacheFullError, match="raise kv_cache_bytes"):
+            for _ in range(100):
+                others.append(driver.new_cache())
+                driver.feed(others[-1], [5])
+        survivor = driver.feed(first, [4])
+        driver.close(others[0])
+        np.testing.assert_array_equal(driver.feed(others[-1], [1, 2, 3, 4]), survivor)
+
+
+def test_a_program_that_does_not_fit_its_tensors(load, folder, edit_json):
+    def widen(config):
+        config["infermux"]["program"]["nodes"][-1]["packing"]["inputs"] *= 2
+
+    edit_json(folder / "mlc-chat-config.json", widen)
+    with pytest.raises(infermux.ModelError, match=r"lacks lm_head.*panels as uint8.*Convert the model again"):
+        load(folder)
 
 
 def test_more_sessions_than_pages_take_turns(load, checkpoint):
-    with load(checkpoint, kv_cache_bytes=512 * 48) as engine:
+    with load(checkpoint, kv_cache_bytes=256 * 48) as engine:
         session = engine.create_session(temperature=0)
         session.add_query_chunk("Hello world")
         alone = session.clone().predict(max_new_tokens=8).token_ids

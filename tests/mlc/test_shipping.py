@@ -14,9 +14,9 @@ def test_a_shipped_library_is_used_only_when_it_is_named(cli, checkpoint, load, 
     assert f"{KIND}, " in cli(*convert, "toaster", fails=True).stderr
     cli(*convert, KIND)
     (library,) = (tmp_path / "out/lib").glob(f"{KIND}.*")
-    expected = reply(load(checkpoint))
-    monkeypatch.setenv("CXX", "no-such-linker")
-    with pytest.raises(infermux.BackendUnavailableError, match="linker"):
+    expected = reply(load(checkpoint, activation_data_type="float32"))
+    monkeypatch.setenv("CXX", "false")  # It is found, and always fails.
+    with pytest.raises(infermux.ModelError, match="could not compile"):
         load(tmp_path / "out", cache_dir=tmp_path / "empty")
     assert reply(load(tmp_path / "out", model_lib=library, cache_dir=tmp_path / "empty")) == expected
 

@@ -2,8 +2,9 @@ import importlib.resources
 import json
 import math
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
+import attrs
 import typer
 
 from infermux.cli.flags import JsonFlag, with_settings
@@ -12,10 +13,12 @@ from infermux.cli.measuring.report import as_text, require_plottable, save_plot,
 from infermux.cli.measuring.tournament import Tournament
 from infermux.cli.measuring.trials import Workload
 from infermux.cli.prompts import read_prompt
+from infermux.cli.terminal import note
 from infermux.contract.errors import BackendUnavailableError, ConfigError
 from infermux.loading.config import Config
 from infermux.loading.load import backend_options
 from infermux.loading.registry import Registry
+from infermux.loading.speeds import Measurement, save_measurements
 
 _PASSAGE = importlib.resources.files("infermux.cli.measuring") / "passage.txt"
 
@@ -52,5 +55,16 @@ def bench(
         raise BackendUnavailableError("\n  ".join(["No backend could run the benchmark.", *reasons]))
     summary = summarize(tournament, workload, max_kl)
     print(json.dumps(summary, ensure_ascii=False) if as_json else as_text(summary))
+    _save_for_auto(config, summary)
     if plot is not None:
         save_plot(summary, plot)
+
+
+def _save_for_auto(config: Config, summary: dict[str, Any]) -> None:
+    rows = [{name: row[name] for name in attrs.fields_dict(Measurement)} for row in summary["results"]]
+    if len({row["backend"] for row in rows}) > 1:
+        try:
+            path = save_measurements(config.settings, (Measurement(**row) for row in rows))
+            note(f'backend = "auto" now goes by these figures, which are saved in {path}.')
+        except OSError as error:
+            note(f"These figures could not be saved: {error}")

@@ -38,7 +38,8 @@ def convert(
     registry = Registry.installed()
     with progress_display() as progress:
         libraries = load.compile_libraries(config, registry, library_for, progress) if library_for else {}
-        folder, vision = load.convert(config, registry, progress)
+        # A folder is for other machines, so its format does not follow this one's speeds.
+        folder, vision = load.convert(config, registry, progress, by_speed=output is None or bool(libraries))
     shipped = {Path("lib", machine + path.suffix): path for machine, path in libraries.items()}
     if output is not None:
         with reraised_as(ModelError, f"Cannot write {output}"):

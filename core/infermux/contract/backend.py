@@ -165,6 +165,13 @@ class Backend(ABC):
         """Operations on these tokens whose values are arrays. Calibration runs on those of `reference`."""
         raise UnsupportedFeatureError(f"The {self.name} backend computes nothing while a model is built.")
 
+    def measured_speed(self, device: Device) -> float | None:
+        """How fast it finished a request on real hardware of that kind, where `onnxruntime` is 1.
+
+        If `priority` leads `auto` to a backend that states one, faster backends are tried first.
+        """
+        return None
+
     def default_weights(self, device: Device) -> WeightType:
         """What `weights = "auto"` converts a checkpoint to."""
         return "int8"

@@ -66,7 +66,7 @@ def load_engine(config: Config, registry: Registry, on_progress: Progress | None
 
 
 def convert(
-    config: Config, registry: Registry, on_progress: Progress | None = None
+    config: Config, registry: Registry, on_progress: Progress | None = None, *, by_speed: bool = True
 ) -> tuple[Path, Path | None]:
     """The cache's folders with the checkpoint in the backend's own format, and with any vision encoder."""
 
@@ -74,7 +74,7 @@ def convert(
         _require_checkpoint(request)
         return backend.convert(request), convert_vision(request)
 
-    return with_request(config, registry, on_progress, run)
+    return with_request(config, registry, on_progress, run, by_speed=by_speed)
 
 
 def compile_libraries(
@@ -122,7 +122,12 @@ class _CallbackFailed(BaseException):
 
 
 def with_request(
-    config: Config, registry: Registry, on_progress: Progress | None, use: Callable[[Backend, LoadRequest], T]
+    config: Config,
+    registry: Registry,
+    on_progress: Progress | None,
+    use: Callable[[Backend, LoadRequest], T],
+    *,
+    by_speed: bool = True,
 ) -> T:
     options = backend_options(config, registry)
 
@@ -166,7 +171,7 @@ def with_request(
             return use(backend, request)
 
     try:
-        return first_that_runs(config, registry, attempt)
+        return first_that_runs(config, registry, attempt, by_speed=by_speed)
     except _CallbackFailed as failure:
         error = failure.args[0]
     raise error

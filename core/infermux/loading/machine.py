@@ -1,17 +1,18 @@
 """What this process may use of the machine, inside a container too."""
 
 import math
-import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 import psutil
 
+from infermux.loading.cores import performance_cores
+
 
 def default_threads(root: Path = Path("/")) -> int:
-    """The physical cores, or fewer where the affinity mask or a CPU quota allows fewer."""
-    limits = [_physical_cores(root)]
+    """The physical cores without the efficiency cores, or fewer where affinity or a CPU quota says so."""
+    limits = [performance_cores(root)]
     for group in _control_groups(root, "cpu"):
         for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
             with suppress(OSError, ValueError):  # Absent, or "max".
@@ -29,16 +30,6 @@ def default_kv_cache_bytes(root: Path = Path("/")) -> int:
             with suppress(OSError, ValueError):
                 limits.append(int((group / name).read_text()))
     return min(limits) // 4
-
-
-def _physical_cores(root: Path) -> int:
-    if not hasattr(os, "sched_getaffinity"):
-        return int(psutil.cpu_count(logical=False) or 1)
-    cores = set()
-    for cpu in os.sched_getaffinity(0):
-        siblings = root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"
-        cores.add(siblings.read_text() if siblings.exists() else str(cpu))
-    return len(cores)
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:

@@ -1,6 +1,7 @@
 """Chooses the backend, the device and the model's files, and says why. It downloads no weights."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import TypeVar
 
 import attrs
@@ -17,6 +18,7 @@ from infermux.contract.settings import EngineSettings
 from infermux.loading.config import Config
 from infermux.loading.kinds import ENCODER_KINDS, Kind, require_kind
 from infermux.loading.registry import Registry, State, states_more
+from infermux.loading.speeds import faster_than
 from infermux.models.encoders.folder import main_models
 from infermux.models.gguf.refusal import UnconvertedError
 from infermux.models.layout import DIFFUSION, PIPER, Found, choose_model
@@ -37,10 +39,12 @@ class Selection:
     skipped: tuple[str, ...]
 
 
-def first_that_runs(config: Config, registry: Registry, use: Callable[[Selection], T]) -> T:
+def first_that_runs(
+    config: Config, registry: Registry, use: Callable[[Selection], T], *, by_speed: bool = True
+) -> T:
     """`use` the first of the config's targets that this machine can run, or else its plain settings."""
     if not (targets := config.targets):
-        return _use_first_able(config.settings, config.kind, registry, (), use)
+        return _use_first_able(config.settings, config.kind, registry, (), use, by_speed)
     for number, target in enumerate(targets, 1):
         registry.refuse_misspelling(
             normal_key(target.backend), f"{config.file or 'arguments'}, target {number}"
@@ -51,7 +55,7 @@ def first_that_runs(config: Config, registry: Registry, use: Callable[[Selection
     reasons_to_skip = (*_UNAVAILABLE, UnsupportedFeatureError) if config.kind else _UNAVAILABLE
     for number, target in enumerate(targets, 1):
         try:
-            return _use_first_able(target, config.kind, registry, tuple(skipped), use)
+            return _use_first_able(target, config.kind, registry, tuple(skipped), use, by_speed)
         except reasons_to_skip as error:
             skipped.append(f"target {number} ({target.backend} on {target.device}): {error}")
             kinds.add(type(error))
@@ -65,20 +69,55 @@ def _use_first_able(
     registry: Registry,
     skipped: tuple[str, ...],
     use: Callable[[Selection], T],
+    by_speed: bool,
 ) -> T:
-    """Only a GGUF file itself tells who can run it, so `auto` moves on from a backend that refuses one."""
-    refusals: dict[str, UnconvertedError] = {}
+    """Only the files tell who can run a model, so `auto` moves on from a backend that refuses it."""
+    if settings.backend != "auto":
+        return use(_select(settings, kind, registry, skipped, {}))
+    refusals: dict[str, Exception] = {}
+    first_refusal: Exception | None = None
     while True:
         try:
-            selection = _select(settings, kind, registry, skipped, refusals)
+            usual = _select(settings, kind, registry, skipped, refusals)
         except _UNAVAILABLE as error:
-            raise next(iter(refusals.values()), error) from None
-        try:
-            return use(selection)
-        except UnconvertedError as error:
-            if settings.backend != "auto":
-                raise
-            refusals[normal_key(selection.backend.name)] = error
+            raise first_refusal or error from None
+        prefers = by_speed and (kind is None or kind in ENCODER_KINDS)
+        for selection in _faster_first(usual, kind, registry, refusals) if prefers else [usual]:
+            is_usual = selection.backend is usual.backend
+            try:
+                return use(selection)
+            except (*_UNAVAILABLE, ModelError, UnsupportedFeatureError) as error:
+                is_refusal = isinstance(
+                    error, UnconvertedError if kind else (UnconvertedError, UnsupportedFeatureError)
+                )
+                if is_usual and not is_refusal:
+                    raise
+                refusals[normal_key(selection.backend.name)] = error
+                first_refusal = first_refusal or (error if is_usual else None)
+
+
+def _faster_first(
+    usual: Selection, kind: Kind | None, registry: Registry, refusals: dict[str, Exception]
+) -> Iterator[Selection]:
+    """Ends with the `usual` backend, so whatever that loads still loads."""
+    name, reason = normal_key(usual.backend.name), usual.reason
+    for preferred in faster_than(name, usual.device, usual.settings, registry):
+        why = " ".join([f"auto: {preferred.reason}.", *_passed_over(refusals)])
+        if preferred.backend == name:
+            reason = why
+        elif preferred.backend not in refusals:
+            with suppress(*_UNAVAILABLE):
+                device = _device(
+                    preferred.backend, attrs.evolve(usual.settings, device=preferred.device), registry
+                )
+                backend = registry.backends[preferred.backend]
+                if device.kind == usual.device.kind and usual.model.format in _formats(backend, device, kind):
+                    yield attrs.evolve(usual, backend=backend, device=device, reason=why)
+    yield attrs.evolve(usual, reason=reason)
+
+
+def _passed_over(refusals: Mapping[str, Exception]) -> list[str]:
+    return [f"{name} was passed over: {error}" for name, error in refusals.items()]
 
 
 def _select(
@@ -86,14 +125,14 @@ def _select(
     kind: Kind | None,
     registry: Registry,
     skipped: tuple[str, ...],
-    unable: Collection[str],
+    unable: Mapping[str, Exception],
 ) -> Selection:
     is_auto = settings.backend == "auto"
     source = None
     passed_over: list[Exception] = []
     for name in registry.by_priority if is_auto else [normal_key(settings.backend)]:
         if name in unable:
-            passed_over.append(ModelError(f"{name} cannot convert this file."))
+            passed_over.append(ModelError(*_passed_over({name: unable[name]})))
             continue
         try:
             device = _device(name, settings, registry)

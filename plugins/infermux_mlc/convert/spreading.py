@@ -69,7 +69,9 @@ def _round_to_4(runs: Floats, feedback: ErrorFeedback) -> tuple[Bytes, Floats]:
 
     def round_block(block: Floats, columns: slice) -> Floats:
         step = steps[:, columns.start // runs.shape[2], None]
-        codes[:, columns] = nearest = _NEAREST.take(np.clip(block * (2 / step) + 128, 0, 255).astype(np.uint8))
+        codes[:, columns] = nearest = _NEAREST.take(
+            np.clip(block * (2 / step) + 128, 0, 255).astype(np.uint8)
+        )
         return _LEVELS.take(nearest) * step
 
     feedback.round(runs.reshape(codes.shape), round_block)

@@ -21,8 +21,9 @@ _X86: _Kinds = {
     "x86-64-v2": ("x86-64-v2", _V2),
     "x86-64-v3": ("x86-64-v3", _V3),
     "x86-64-v4": ("x86-64-v4", _V4),
+    "x86-64-v4-vnni": ("cascadelake", (*_V4, "avx512vnni")),
 }
-_ARM: _Kinds = {"arm64": ("generic", ("neon",))}
+_ARM: _Kinds = {"arm64": ("generic", ("neon",)), "arm64-dotprod": ("neoverse-n1", ("neon", "dotprod"))}
 _KINDS: dict[str, _Kinds] = {"x86_64": _X86, "amd64": _X86, "aarch64": _ARM, "arm64": _ARM}
 
 
