@@ -1,4 +1,4 @@
-"""Each backend and weight type against float32, on the first 384 tokens of a page of prose."""
+"""Each backend and weight type against float32, on 384 tokens each of prose, code and a chat."""
 
 import argparse
 import subprocess
@@ -9,18 +9,22 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from contenders import load, open_llama_cpp, prompt_ids
+from contenders import PROSE, load, open_llama_cpp, prompt_ids
 from exports import gguf_export
 from harness import BACKENDS, MODEL, print_table, processor
 
 from infermux.cli.measuring.accuracy import mean_divergence
 
-_TOKENS = 384
+_TOKENS, _TEXTS = 384, ("prose", "code", "chat")
 
 
 def logprobs(ids: list[int], model: str, **settings: Any) -> np.ndarray:
+    return on_each([ids], model, **settings)[0]
+
+
+def on_each(texts: list[list[int]], model: str, **settings: Any) -> list[np.ndarray]:
     with load(model, **settings) as engine:
-        return engine.create_session().next_logprobs(ids)
+        return [engine.create_session().next_logprobs(ids) for ids in texts]
 
 
 def llama_cpp_logprobs(ids: list[int], file: Path, threads: int) -> np.ndarray:
@@ -29,9 +33,8 @@ def llama_cpp_logprobs(ids: list[int], file: Path, threads: int) -> np.ndarray:
     return model.logits_to_logprobs(model.scores[: len(ids)])
 
 
-def closeness(exact: np.ndarray, actual: np.ndarray) -> list[str]:
-    agreement = (actual.argmax(axis=-1) == exact.argmax(axis=-1)).mean()
-    return [f"{mean_divergence(exact, actual):.4f}", f"{agreement:.0%}"]
+def closeness(exact: list[np.ndarray], actual: list[np.ndarray]) -> list[str]:
+    return [f"{mean_divergence(*pair):.4f}" for pair in zip(exact, actual, strict=True)]
 
 
 def convert(model: str, backend: str, weights: str, cache: str) -> Path:
@@ -46,10 +49,11 @@ def main() -> None:
     parser.add_argument("--backends", nargs="*", default=BACKENDS)
     parser.add_argument("--weights", nargs="+", default=["float16", "int8", "int4"])
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--without-llama-cpp", action="store_true")
+    parser.add_argument("--gguf", nargs="*", default=["Q8_0", "Q4_K_M"], help="Types to run on llama.cpp.")
     arguments = parser.parse_args()
-    model, threads, ids = arguments.model, arguments.threads, prompt_ids(arguments.model, _TOKENS)
-    exact, rows = logprobs(ids, model, backend="reference", threads=threads), []
+    model, threads = arguments.model, arguments.threads
+    texts = [prompt_ids(model, _TOKENS, PROSE.with_stem(name)) for name in _TEXTS]
+    exact, rows = on_each(texts, model, backend="reference", threads=threads), []
     for backend in arguments.backends:
         for weights in arguments.weights:
             with tempfile.TemporaryDirectory() as cache:
@@ -57,14 +61,14 @@ def main() -> None:
                 folder = convert(model, backend, weights, cache)
                 seconds = time.perf_counter() - started
                 size = sum(path.stat().st_size for path in folder.iterdir())
-                close = closeness(exact, logprobs(ids, str(folder), backend=backend, threads=threads))
+                close = closeness(exact, on_each(texts, str(folder), backend=backend, threads=threads))
             rows.append([f"`{backend}`", weights, *close, f"{size / 1e6:.0f}", f"{seconds:.1f}"])
-    if not arguments.without_llama_cpp:
-        file = gguf_export(model)
-        close = closeness(exact, llama_cpp_logprobs(ids, file, threads))
-        rows.append(["llama.cpp", "Q8_0", *close, f"{file.stat().st_size / 1e6:.0f}", ""])
+    for kind in arguments.gguf:
+        file = gguf_export(model, kind)
+        close = closeness(exact, [llama_cpp_logprobs(ids, file, threads) for ids in texts])
+        rows.append(["llama.cpp", kind, *close, f"{file.stat().st_size / 1e6:.0f}", ""])
     print(f"{model}, {processor()}\n")
-    print_table(["Backend", "Weights", "KL", "Same best token", "MB", "Conversion, s"], rows)
+    print_table(["Backend", "Weights", *(f"KL, {name}" for name in _TEXTS), "MB", "Conversion, s"], rows)
 
 
 if __name__ == "__main__":

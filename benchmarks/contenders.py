@@ -15,13 +15,13 @@ PROSE = Path(__file__).parents[1] / "tests/data/prose.txt"
 PROMPT_TOKENS, NEW_TOKENS = 256, 64
 
 
-def prompt_ids(model: str, count: int = PROMPT_TOKENS) -> list[int]:
-    """The page of prose, repeated if it is too short."""
+def prompt_ids(model: str, count: int = PROMPT_TOKENS, text: Path = PROSE) -> list[int]:
+    """The text, repeated if it is too short."""
     from exports import checkpoint
     from tokenizers import Tokenizer
 
     tokenizer = Tokenizer.from_file(str(checkpoint(model) / "tokenizer.json"))
-    ids = tokenizer.encode(PROSE.read_text(encoding="utf-8")).ids
+    ids = tokenizer.encode(text.read_text(encoding="utf-8")).ids
     return list(itertools.islice(itertools.cycle(ids), count))
 
 

@@ -8,7 +8,9 @@ import multiprocessing
 import os
 import platform
 import re
+import resource
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -24,7 +26,6 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BACKENDS = ["onnxruntime", "openvino", "mlc"]
 RATIO_COLUMNS = ("Request ratio", "Decoding ratio", "First-token ratio")
 COMPARISON_COLUMNS = ("Tokens/s", "First token, ms", *RATIO_COLUMNS)
-_WARM_UP_ROUNDS = 2
 # Lets the last contender's threads stop spinning.
 _PAUSE_SECONDS = 0.25
 _trials: list[Trial] = []
@@ -46,7 +47,9 @@ def print_heading(arguments: argparse.Namespace) -> None:
     print(f"{arguments.model}, {processor()}, {conditions}\n")
 
 
-def interleave(contenders: Mapping[str, Callable[[], Trial]], rounds: int) -> dict[str, Rounds]:
+def interleave(
+    contenders: Mapping[str, Callable[[], Trial]], rounds: int, warm_ups: int = 2
+) -> dict[str, Rounds]:
     """Each contender is a picklable function that sets up its trial."""
     with ExitStack() as stack:
         spawn = multiprocessing.get_context("spawn")
@@ -54,7 +57,7 @@ def interleave(contenders: Mapping[str, Callable[[], Trial]], rounds: int) -> di
         for name, set_up in contenders.items():
             pools[name].submit(_set_up, set_up).result()
         trials = {name: partial(_run_in, pool) for name, pool in pools.items()}
-        return alternate(trials, rounds, _WARM_UP_ROUNDS)
+        return alternate(trials, rounds, warm_ups)
 
 
 def alternate(trials: Mapping[str, Trial], rounds: int, warm_ups: int = 1) -> dict[str, Rounds]:
@@ -130,4 +133,6 @@ def _run_in(pool: ProcessPoolExecutor) -> Mapping[str, float]:
 
 
 def _run() -> Mapping[str, float]:
-    return _trials[0]()
+    figures = _trials[0]()
+    peak = max(resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    return {"peak_bytes": peak * (1 if sys.platform == "darwin" else 1024), **figures}

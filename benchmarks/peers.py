@@ -10,18 +10,19 @@ from harness import Trial
 Contenders = dict[str, Callable[[], Trial]]
 
 
-def vendors_of(backend: str, model: str, prompt: list[int], threads: int) -> Contenders:
+def vendors_of(backend: str, model: str, prompt: list[int], threads: int, ways: int = 2) -> Contenders:
+    """The way that has measured faster comes first."""
     if backend == "onnxruntime":
         return {
             f"onnxruntime-genai, {name} export": partial(
                 on_onnxruntime_genai, prompt, genai_export(model, tuned=tuned), threads
             )
-            for name, tuned in (("tuned", True), ("default", False))
+            for name, tuned in (("tuned", True), ("default", False))[:ways]
         }
     if backend == "openvino":
         return {
             f"openvino-genai, {name}": partial(on_openvino_genai, prompt, intel_export(model), threads, kind)
-            for name, kind in (("paged", "PA"), ("stateful", "SDPA"))
+            for name, kind in (("paged", "PA"), ("stateful", "SDPA"))[:ways]
         }
     return {}
 

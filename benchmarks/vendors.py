@@ -22,13 +22,17 @@ from peers import Contenders, llama_cpp, vendors_of
 def main() -> None:
     parser = common_flags(__doc__, rounds=15)
     parser.add_argument("--without-llama-cpp", action="store_true")
+    parser.add_argument("--best-only", action="store_true", help="Only each vendor's faster way.")
     arguments = parser.parse_args()
     model, threads, prompt = arguments.model, arguments.threads, prompt_ids(arguments.model)
     llamas = {} if arguments.without_llama_cpp else llama_cpp(model, prompt, threads)
     contenders: Contenders = {}
     pairs = []
     for backend in arguments.backends:
-        ours, vendors = f"infermux `{backend}`", vendors_of(backend, model, prompt, threads)
+        ours, vendors = (
+            f"infermux `{backend}`",
+            vendors_of(backend, model, prompt, threads, 1 if arguments.best_only else 2),
+        )
         set_up = partial(on_infermux, prompt, model=model, backend=backend, weights="int8", threads=threads)
         contenders |= {ours: set_up, **vendors}
         pairs += [(ours, peer) for peer in (*vendors, *llamas)]

@@ -15,7 +15,7 @@ from infermux.plugin import (
     LoadRequest,
     require_convertible,
 )
-from infermux_mlc.devices import install
+from infermux_mlc.devices import cuda, install
 from infermux_mlc.options import MLCOptions
 
 
@@ -30,11 +30,13 @@ class MLCBackend(Backend):
     priority = 5
 
     def devices(self) -> list[Device]:
+        cuda.load_runtime()
         from infermux_mlc.devices.discovery import find_devices
 
         return find_devices()
 
     def measured_speed(self, device: Device) -> float | None:
+        cuda.load_runtime()
         from infermux_mlc.devices.discovery import target_of
 
         return 1.5 if device.kind == "cpu" and "avx2" in target_of(device).cpu_features else None
@@ -47,7 +49,7 @@ class MLCBackend(Backend):
     def notes(self) -> list[str]:
         if find_spec("mlc_llm"):
             return ["mlc-llm was found: it compiles the libraries of MLC's own model folders."]
-        return [f"mlc-llm was not found, so MLC's own model folders need model_lib. Or: {install.MLC_WHEELS}"]
+        return [f"mlc-llm was not found, so MLC's own model folders need model_lib: {install.MLC_WHEELS}"]
 
     def select_files(self, main: str, available: Sequence[str]) -> list[str]:
         siblings = (

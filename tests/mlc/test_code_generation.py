@@ -1,4 +1,4 @@
-"""Code for the GPUs that CI lacks is generated and not run. Its kernels' descriptions run on the CPU."""
+"""Code for the GPUs that CI lacks is generated and not run. `test_gpu_program.py` runs it on the CPU."""
 
 import itertools
 import re
@@ -15,18 +15,16 @@ import infermux
 from infermux.plugin import Device
 from infermux_conformance.checkpoint import write_checkpoint
 from infermux_conformance.families import FAMILIES, SLIDING_WINDOW
-from infermux_mlc.compiler import build
-from infermux_mlc.compiler.cpu.kernels import CpuKernels
-from infermux_mlc.compiler.cpu.tuning import Tuning
+from infermux_mlc.compiler.gpu import library
 from infermux_mlc.compiler.gpu.kernels import GpuKernels
 from infermux_mlc.devices.discovery import target_of
 from infermux_mlc.format.folder import read_folder
-from infermux_mlc.format.job import Job
+from infermux_mlc.format.job import GpuJob
 from infermux_mlc.format.program import Heads, Node
 
 LIMITS = {"max_num_threads": 256, "max_threads_per_block": 256, "max_shared_memory_per_block": 32768}
 GPUS = {"metal": {"thread_warp_size": 32}, "cuda": {"arch": "sm_80"}}
-HEADS, ROWS = Heads(queries=4, keys=2, size=16), 3
+HEADS = Heads(queries=4, keys=2, size=16)
 
 
 @pytest.fixture(scope="module")
@@ -34,20 +32,22 @@ def program(converted, tmp_path_factory):
     """One layer with head norms and a window, in which each type of weights occurs."""
     gemma = write_checkpoint(tmp_path_factory.mktemp("gemma"), **FAMILIES["gemma3"], num_hidden_layers=1)
     program = read_folder(converted(gemma)).program
-    formats = itertools.cycle(["int8", "int4", "float16", "float32", "int4"])
+    formats = itertools.cycle(["int8", "int4", "float16", "float32"])
     packings = {node.weights: node.packing for node in program.nodes if node.packing}
-    packings = {name: attrs.evolve(packing, format=next(formats)) for name, packing in packings.items()}
+    packings = {
+        name: attrs.evolve(packing, format=next(formats), kind=None) for name, packing in packings.items()
+    }
     nodes = tuple(attrs.evolve(node, packing=packings.get(node.weights)) for node in program.nodes)
     return attrs.evolve(program, nodes=nodes, layout="gpu")
 
 
 @pytest.mark.parametrize("kind", GPUS)
 def test_gpu_code_is_generated(program, kind, load, folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(build, "build_module", spy := Mock(wraps=build.build_module))
+    monkeypatch.setattr(library, "build_module", spy := Mock(wraps=library.build_module))
     device = {"kind": kind} | LIMITS | GPUS[kind]
     target = attrs.evolve(target_of(Device(name="cpu", kind="cpu")), device=device)
 
-    executable = build.build(Job(program=program, target=target, activations="float32"), lambda: None)
+    executable = library.build(GpuJob(program=program, target=target), lambda: None)
 
     (host,) = executable.mod.imports
     (module,) = host.imports
@@ -59,42 +59,19 @@ def test_gpu_code_is_generated(program, kind, load, folder, tmp_path, monkeypatc
         assert sign_of_weights in source
     assert spy.call_args.args[2]["sliding_window_size"] == SLIDING_WINDOW  # The decoder stays within it.
 
-    executable.export_library(library := str(tmp_path / "gpu.so"))
+    executable.export_library(path := str(tmp_path / "gpu.so"))
     with pytest.raises(infermux.ModelError, match=rf"(?s)(another device|compiled for {kind}).*model_lib"):
-        load(folder, model_lib=library)
+        load(folder, model_lib=path)
 
 
-@pytest.mark.parametrize(
-    ("node", "shapes"),
-    [
-        (Node(operation="silu", width=24), [(1, ROWS, 48)]),
-        (Node(operation="gelu_tanh", width=24), [(1, ROWS, 48)]),
-        (Node(operation="angles", width=12, scale=1.2), [(ROWS,), (6,)]),
-        (Node(operation="rotate", width=128, rotary_size=16, scale=0.3), [(ROWS, 8, 16), (1, ROWS, 16)]),
-        (
-            Node(operation="rotate", width=128, rotary_size=12, scale=0.3, epsilons=(0.1, 0.5)),
-            [(ROWS, 8, 16), (1, ROWS, 12), (32,)],
-        ),
-    ],
-    ids=lambda value: getattr(value, "operation", ""),
-)
-def test_gpu_kernels_describe_what_cpu_kernels_compute(node, shapes, run_kernel):
-    inputs = [np.random.default_rng(0).normal(0, 2, shape).astype(np.float32) for shape in shapes]
-    if node.operation == "angles":
-        inputs[0] = np.array([0, 7, 40], np.int32)
-    kinds = (GpuKernels(tvm.target.Target("llvm")), CpuKernels(Tuning.choose((), "float32")))
-    functions = (
-        kind.rotate(node, HEADS, one_row=False) if node.rotary_size else kind.operation(node, one_row=False)
-        for kind in kinds
-    )
-    shape = shapes[0] if node.rotary_size else (1, ROWS, node.width)
-
-    on_gpu, on_cpu = (run_kernel(function)(inputs, shape) for function in functions)
-
-    np.testing.assert_allclose(on_gpu, on_cpu, atol=1e-5, rtol=1e-5, equal_nan=False)
+def run_on_the_cpu(function, inputs, shape):
+    module = tvm.tirx.build(function.with_attr("global_symbol", "main"), "llvm")
+    tensors = [tvm.runtime.tensor(array) for array in (*inputs, np.full(shape, np.nan, np.float32))]
+    module["main"](*tensors)
+    return tensors[-1].numpy()
 
 
-def test_a_lone_rows_partial_rotation_survives_its_schedule(run_kernel):
+def test_a_lone_rows_partial_rotation_survives_its_schedule():
     """Its threads run here as loops. Fusing them is what lets TVM mistake the indices."""
     node = Node(operation="rotate", width=128, rotary_size=12, scale=0.3)
     function = GpuKernels(tvm.target.Target("llvm")).rotate(node, HEADS, one_row=True)
@@ -109,6 +86,6 @@ def test_a_lone_rows_partial_rotation_survives_its_schedule(run_kernel):
     looped = scheduled.with_body(tirx.stmt_functor.ir_transform(scheduled.body, None, serial, ["tirx.For"]))
     inputs = [np.random.default_rng(0).normal(0, 2, shape).astype("f4") for shape in ((1, 8, 16), (1, 1, 12))]
 
-    actual, expected = (run_kernel(kernel)(inputs, (1, 8, 16)) for kernel in (looped, function))
+    actual, expected = (run_on_the_cpu(kernel, inputs, (1, 8, 16)) for kernel in (looped, function))
 
     np.testing.assert_allclose(actual, expected, atol=1e-5, equal_nan=False)

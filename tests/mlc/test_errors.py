@@ -19,7 +19,7 @@ def test_a_missing_device(load, checkpoint):
 
 
 def test_a_tvm_built_without_the_device(load, checkpoint):
-    remedy = "vulkaninfo" if tvm.runtime.enabled("vulkan") else r"built without vulkan.*mlc\.ai/wheels"
+    remedy = "vulkaninfo" if tvm.runtime.enabled("vulkan") else "built without vulkan.*USE_VULKAN"
     with pytest.raises(infermux.DeviceUnavailableError, match=remedy):
         load(checkpoint, device="vulkan:99")
 

@@ -61,9 +61,10 @@ def load_as_for_a_gpu(load, tmp_path, monkeypatch):
     ("config", "weights"),
     [
         (FAMILIES["gemma3"] | {"sliding_window": 64}, "float32"),
+        (FAMILIES["phi4"], "float32"),
         ({"attention_bias": True, "tie_word_embeddings": True}, "int4"),
     ],
-    ids=["gemma3", "llama"],
+    ids=["gemma3", "partial rotation", "llama"],
 )
 def test_it_gives_the_reference_logprobs(load_as_for_a_gpu, config, weights, tmp_path):
     model = write_checkpoint(tmp_path / "model", **config)

@@ -1,4 +1,4 @@
-"""The CPU's matrix product alone, with each set of instructions that this CPU has, and the code for others."""
+"""The CPU's matrix product alone, with each set of instructions that this CPU has, and others' code."""
 
 import re
 

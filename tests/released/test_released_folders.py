@@ -23,7 +23,7 @@ try:
     runpy.run_module("infermux", run_name="__main__")
 except SystemExit as exit:
     assert not exit.code
-with infermux.load(folder, threads=1) as engine:
+with infermux.load(folder, threads=1, cache_dir=folder + ".cache") as engine:
     numpy.save(folder + ".npy", engine.create_session().next_logprobs(json.loads(ids)))
 """
 
@@ -54,3 +54,10 @@ def test_a_converted_folder_still_loads(release, tmp_path, backend, family, weig
         np.testing.assert_allclose(actual, expected, atol=1e-3, rtol=0)
     else:  # Activations and the cache may be rounded in another way by now.
         assert (np.exp(expected) * (expected - actual)).sum(axis=-1).mean() < 0.01
+    if backend == "mlc":  # The release's way to a machine without a linker: the library from a cache.
+        (library,) = (tmp_path / "shipped.cache").rglob("model.*")
+        for model in (folder, checkpoint):
+            with infermux.load(
+                model, backend="mlc", weights=weights, backends={"mlc": {"model_lib": library}}
+            ) as engine:
+                np.testing.assert_allclose(engine.create_session().next_logprobs(IDS), expected, atol=1e-3)

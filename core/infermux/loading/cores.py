@@ -1,4 +1,4 @@
-"""Counts the cores that are worth a thread. Most runtimes split work evenly, so a slow core sets their pace."""
+"""Counts the cores that are worth a thread. Where work is split evenly, a slow core sets the pace."""
 
 import ctypes
 import os

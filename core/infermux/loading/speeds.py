@@ -54,7 +54,7 @@ def faster_than(name: str, device: Device, settings: EngineSettings, registry: R
     """Fastest first, on the same kind of device. The first may be `name` itself, with the reason."""
     models = _read(settings).get(_machine(), {})
     weights = "int8" if settings.weights == "auto" else settings.weights
-    for model in sorted(reversed(models), key=lambda model: model != str(settings.model)):
+    for model in sorted(models, key=lambda model: model == str(settings.model))[::-1]:
         rows = [x for x in models[model] if x.weights == weights and x.backend in registry.by_priority]
         if len(rows) > 1 and any((x.backend, x.device) == (name, device.name) for x in rows):
             reason = f"the fastest that `infermux bench` measured on this machine, with {model}"

@@ -11,7 +11,7 @@ import numpy as np
 from infermux.contract.protocols import Floats
 
 _DIRECTIONS = 256
-# The weight of a column's own error, against a typical input's. It stands for the texts that were not sampled.
+# The weight of a column's own error, against a typical input's. It stands for all other texts.
 _DAMPING = 0.7
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import cattrs
 
+from infermux_mlc.devices import cuda
 from infermux_mlc.format.job import STAGE_DONE, CpuJob, GpuJob
 
 
@@ -19,6 +20,7 @@ def main(job_file: str, library: str) -> None:
 
         built = for_cpu.build(cattrs.structure(job, CpuJob), stage_done)
     else:
+        cuda.load_runtime()
         from infermux_mlc.compiler.gpu import library as for_gpu
 
         built = for_gpu.build(cattrs.structure(job, GpuJob), stage_done)
@@ -31,4 +33,5 @@ def main(job_file: str, library: str) -> None:
 
 
 if __name__ == "__main__":
+    sys.modules["torch"] = None  # type: ignore[assignment]  # Or TVM spends seconds importing it.
     main(*sys.argv[1:])

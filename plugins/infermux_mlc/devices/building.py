@@ -27,7 +27,7 @@ from infermux.plugin import (
     source_digest,
 )
 from infermux_mlc.cpu.planner import make_plan
-from infermux_mlc.devices import install
+from infermux_mlc.devices import cuda, install
 from infermux_mlc.devices.discovery import kind_of, target_of
 from infermux_mlc.format.folder import CONFIG_FILE, Folder
 from infermux_mlc.format.job import STAGE_DONE, STAGES, CpuJob, GpuJob, Target
@@ -65,7 +65,7 @@ def library_for(request: LoadRequest, folder: Folder, target: Target | None = No
         return _with_mlc_llm(request, folder, target)
     _require_gpu_kernels(request, folder, program.heads, target)
     if kind_of(request.device) == "cuda":
-        install.require_cuda_compiler()
+        cuda.require_compiler()
     return _with_our_compiler(request, folder.weights, GpuJob(program=program, target=target), LIBRARY_FILE)
 
 
@@ -87,6 +87,11 @@ def cpu_library_for(request: LoadRequest, program: Program, weights: str, target
 
 def _with_our_compiler(request: LoadRequest, weights: str, job: CpuJob | GpuJob, name: str) -> Path:
     def build(output: Path) -> None:
+        if tvm.__version__.split(".")[:2] != install.TVM_VERSION.split(".")[:2]:
+            raise BackendUnavailableError(
+                f"mlc compiles checkpoints with TVM {install.TVM_VERSION}, and this is {tvm.__version__}. "
+                f"Run: {install.APACHE_TVM}"
+            )
         file = output.with_name("job.json")
         file.write_text(json.dumps(attrs.asdict(job)), encoding="utf-8")
         run_compiler(request, ["infermux_mlc.compiler", file, output], output, [STAGE_DONE], STAGES)
@@ -120,7 +125,7 @@ def _with_mlc_llm(request: LoadRequest, folder: Folder, target: Target) -> Path:
         if not find_spec("mlc_llm"):
             raise BackendUnavailableError(
                 f"{request.model.name} is an MLC folder, which holds no compiled library. Give one as "
-                f"model_lib under [backends.mlc], or install mlc-llm to compile it: {install.MLC_WHEELS}"
+                f"model_lib under [backends.mlc], and to get one: {install.MLC_WHEELS}"
             )
         # A target rather than a device's name, so that it keeps to the limits that we found.
         options = ["--opt", "O2", "--device", json.dumps(target.device), "--output", str(output)]

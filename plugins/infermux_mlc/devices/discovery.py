@@ -12,7 +12,7 @@ from typing import Any
 import tvm
 
 from infermux.plugin import Device
-from infermux_mlc.devices import install
+from infermux_mlc.devices import cuda, install
 from infermux_mlc.format.job import Target
 
 CPU = tvm.cpu()
@@ -43,9 +43,10 @@ def why_missing(family: str) -> str:
         return "Metal exists only on macOS. Use vulkan or cuda here."
     if _is_built_with(family):
         return f"TVM finds no such {family} device. {_DRIVERS[family]}"
-    if family == "cuda":  # Its part of TVM does not load without the driver.
-        return f"TVM's CUDA runtime is absent or cannot load. {_DRIVERS[family]}"
-    return f"This TVM was built without {family}. Use MLC's: {install.MLC_WHEELS}"
+    if family == "cuda":  # Its part of TVM does not load without CUDA's runtime and the driver.
+        remedy = _DRIVERS[family] if cuda.load_runtime() else f"Run: {cuda.INSTALL}. {_DRIVERS[family]}"
+        return f"TVM's CUDA runtime cannot load. {remedy}"
+    return f"This TVM was built without {family}. {install.VULKAN_TVM}"
 
 
 def tvm_device(device: Device) -> Any:

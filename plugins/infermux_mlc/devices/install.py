@@ -1,17 +1,11 @@
 """The commands that errors and `infermux backends` give."""
 
-from importlib.util import find_spec
-
-from infermux.plugin import BackendUnavailableError
-
-APACHE_TVM = "pip install apache-tvm==0.26.0 apache-tvm-ffi==0.1.13.post3"
-# Both provide the `tvm` package, so one must go first.
+#: Our GPU compiler is written for this release. Others rename what it uses.
+TVM_VERSION = "0.26.0"
+APACHE_TVM = f"pip install apache-tvm=={TVM_VERSION} apache-tvm-ffi==0.1.13.post3"
+VULKAN_TVM = f"Build TVM {TVM_VERSION} with USE_VULKAN=ON, as docs/mlc.md shows."
+# Both provide the `tvm` package, so they cannot share an environment.
 MLC_WHEELS = (
-    "pip uninstall apache-tvm, then pip install --pre -f https://mlc.ai/wheels "
-    "mlc-llm-nightly-cpu mlc-ai-nightly-cpu"
+    "in another environment, pip install --pre -f https://mlc.ai/wheels the mlc-llm-nightly and "
+    "mlc-ai-nightly packages for your device, and run mlc_llm compile"
 )
-
-
-def require_cuda_compiler() -> None:
-    if not find_spec("cuda"):
-        raise BackendUnavailableError("mlc compiles for CUDA through NVRTC. Run: pip install cuda-bindings")

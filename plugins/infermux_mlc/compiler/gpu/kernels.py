@@ -75,12 +75,16 @@ class GpuKernels:
     def cache(self, heads: Heads) -> CacheKernels:
         target, keys, queries, size = self._target, heads.keys, heads.queries, heads.size
         # No sliding window, and no rope scaling.
-        paged: tuple[Any, ...] = (keys, queries, size, "float32", False, {}, target)
+        paged: tuple[Any, ...] = (keys, queries, size, "float32", False, {})
+        # With wide heads, only WebGPU's smaller tiles fit the 32 KB of shared memory that many GPUs have.
+        tiled_for = target if target.kind.name == "cuda" else tvm.target.Target("webgpu")
         return CacheKernels(
             append=kv_cache._kv_cache_transpose_append(keys, size, "float32"),
-            prefill_new=kv_cache._attention_prefill_ragged(keys, queries, size, size, "float32", {}, target),
-            prefill_cached=kv_cache._attention_prefill(*paged),
-            decode=kv_cache._attention_decode(*paged),
+            prefill_new=kv_cache._attention_prefill_ragged(
+                keys, queries, size, size, "float32", {}, tiled_for
+            ),
+            prefill_cached=kv_cache._attention_prefill(*paged, tiled_for),
+            decode=kv_cache._attention_decode(*paged, target),
             merge=attention.merge(heads),
             split=attention.split(heads),
             copy_page=kv_cache._copy_single_page(keys, PAGE, size, "float32", target),

@@ -9,6 +9,7 @@ from tvm import relax
 
 from infermux_mlc.compiler.gpu.graph import build_module
 from infermux_mlc.compiler.gpu.kernels import GpuKernels
+from infermux_mlc.devices import cuda
 from infermux_mlc.format.job import GpuJob
 from infermux_mlc.format.program import MAX_ROWS, MAX_TOKENS
 
@@ -17,6 +18,7 @@ def build(job: GpuJob, stage_done: Callable[[], object]) -> Any:
     """An executable that is ready to be linked."""
     target = tvm.target.Target(job.target.device, host=job.target.host | {"opt-level": 1})
     kernels = GpuKernels(target)
+    tvm.register_global_func("tvm_callback_cuda_compile", cuda.compile_source, override=True)
     with target, tvm.transform.PassContext(opt_level=3, **kernels.pass_options):
         module = kernels.schedule(build_module(job.program, kernels, _metadata(job)))
         stage_done()

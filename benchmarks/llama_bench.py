@@ -1,0 +1,29 @@
+"""Any build of `llama-bench` as a contender: llama.cpp's own, or a fork's such as ik_llama.cpp."""
+
+import json
+import subprocess
+from pathlib import Path
+
+from contenders import NEW_TOKENS
+from harness import Trial
+
+
+def on_llama_bench(program: Path, file: Path, prompt_tokens: int, threads: int) -> Trial:
+    """With flash attention and a float16 cache. A process loads the file anew for each round, untimed."""
+    usage = subprocess.run([program, "--help"], capture_output=True, text=True, check=False).stdout
+    common = [program, "-m", file, "-t", threads, "-fa", 1, "-r", 1, "-o", "json"]
+    if "--run-time-repack" in usage:  # ik_llama.cpp
+        runs = [["-rtr", 1, "-p", prompt_tokens, "-n", 0, "-gp", f"{prompt_tokens},{NEW_TOKENS}"]]
+    else:
+        common += ["--no-warmup", "--mmap", 0]
+        runs = [["-p", prompt_tokens, "-n", 0], ["-p", 0, "-n", NEW_TOKENS, "-d", prompt_tokens]]
+
+    def trial() -> dict[str, float]:
+        outputs = (subprocess.run([*map(str, common + run)], capture_output=True, check=True) for run in runs)
+        prefill, decoding = (
+            test["avg_ts"] for x in outputs for test in json.loads(x.stdout[x.stdout.index(b"[") :])
+        )
+        ttft, tpot = 1000 * prompt_tokens / prefill, 1000 / decoding
+        return {"ttft": ttft, "tpot": tpot, "total": ttft + tpot * (NEW_TOKENS - 1)}
+
+    return trial
