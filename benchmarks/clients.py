@@ -76,7 +76,8 @@ def anthropic_messages(model: str, stream: bool) -> Any:
 
 
 async def agents_sdk(model: str, stream: bool) -> Any:
-    agent = agents.Agent(name="Weather", model=model, tools=[agents.function_tool(get_weather)])
+    # It takes whatever precedes a name's first slash for the provider.
+    agent = agents.Agent(name="Weather", model=f"openai/{model}", tools=[agents.function_tool(get_weather)])
     if not stream:
         return (await agents.Runner.run(agent, QUESTION)).final_output
     run = agents.Runner.run_streamed(agent, QUESTION)
