@@ -100,7 +100,7 @@ def test_a_reply_streams_and_stops_and_the_chat_survives_a_reload(chat, server):
     chat.wait()
     expect(chat.footers).to_contain_text("Stopped")
     server.wait_for("infermux_open_requests", 0)
-    chat.dictate("Done.")
+    chat.dictate("Done. " * 30)
     chat.ask("Again")
     expect(chat.footers.last).to_contain_text(re.compile(r"[\d.]+ tokens/s"))
     assert [message["role"] for message in chat.requests[-1]["messages"]] == ["user", "assistant", "user"]
