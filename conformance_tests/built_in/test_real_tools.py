@@ -23,7 +23,14 @@ def call_and_answer(engine, **request):
     assert ("17" in answer.text, answer.tool_calls) == (True, []), answer.text
 
 
-def test_a_model_that_was_trained_for_tools(runtime):
+def test_a_model_that_was_trained_for_tools():
     model = "ibm-granite/granite-4.0-350m"
-    with infermux.load(model, backend=runtime, weights="int8", max_num_tokens=1024) as engine:
+    with infermux.load(model, backend="onnxruntime", weights="int8", max_num_tokens=1024) as engine:
         call_and_answer(engine)
+
+
+def test_a_model_whose_template_has_no_tools():
+    with infermux.load(
+        "HuggingFaceTB/SmolLM2-360M-Instruct", backend="onnxruntime", max_num_tokens=1024
+    ) as engine:
+        call_and_answer(engine, tool_choice="get_weather")

@@ -6,12 +6,13 @@ import pathlib
 
 import pydantic
 import pytest
-from dialects import DIALECTS, HERMES, TOOLS, each, hermes_call, template
+from dialects import DIALECTS, HERMES, TOOLS, each, hermes_call, pairs, template
 from puppet import calls_of, chat, prompt_of, say, say_streamed
 
 import infermux
 
 TEA = hermes_call('{"text": "tea"}')
+_UNESCAPED = """{{ k }}={{ "'" ~ v ~ "'" if v is string else v | tojson }}"""
 
 
 def test_ids_are_unique_and_leave_the_tokens_to_the_seed(engine):
@@ -128,3 +129,26 @@ def test_a_strict_tool_leaves_the_others_loose(engine):
     loose = {"name": "loose", "parameters": {"properties": {"a": {"not": {}}}, "required": ["a"]}}
     session = chat(engine, chat_template=HERMES, tools=[TOOLS[0] | {"strict": True}, loose])
     assert calls_of(say(session, hermes_call('{"b": 1}', "loose"))) == [("loose", {"b": 1})]
+
+
+@pytest.mark.parametrize("choice", ["auto", "note"])
+def test_quotation_marks_in_text_that_has_no_escapes(engine, choice):
+    source = template(
+        "<|calls|>" + each("{{ f.name }}(" + pairs(_UNESCAPED, ", ") + ")", ", ") + "<|/calls|>"
+    )
+    said = "<|calls|>note(text='it's 'a'', zip='')<|/calls|>"
+    response = say(chat(engine, chat_template=source, tools=TOOLS), said, tool_choice=choice)
+    assert calls_of(response) == [("note", {"text": "it's 'a'", "zip": ""})]
+
+
+def test_a_model_that_talks_on_makes_no_second_call(engine):
+    response = say(chat(engine, chat_template=HERMES, tools=TOOLS), f"{TEA}\nDone.", tool_choice="required")
+    assert (calls_of(response), response.text) == ([("note", {"text": "tea"})], "")
+
+
+def test_a_tag_that_closes_every_answer(engine):
+    session = chat(engine, chat_template=HERMES.replace("<|im_end|>", "</say><|im_end|>"), tools=TOOLS)
+    response = say_streamed(session, f"On it.{TEA}</say>")
+    assert (len(response.tool_calls), response.text) == (1, "On it.")
+    session.rewind(messages=1)
+    assert len(say(session, f"{TEA}</say>", tool_choice="required").tool_calls) == 1

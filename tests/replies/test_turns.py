@@ -1,7 +1,7 @@
 """Chats that a template refuses as they stand, and text that is spelt like a control token."""
 
 import pytest
-from puppet import chat, prompt_of, say_streamed
+from puppet import chat, prompt_of, say, say_streamed
 
 from infermux import Message
 
@@ -52,3 +52,13 @@ def test_a_stop_that_is_spelt_like_a_control_token(engine, stop, text):
     for session in (raw, chat(engine)):
         response = say_streamed(session, "ab<|halt|>cde", stop=stop)
         assert (response.text, response.finish_reason) == (text, "stop")
+
+
+def test_a_template_that_takes_only_parts(engine):
+    body = "{% for part in m.content if part.type == 'text' %}{{ part.text }}{% endfor %}"
+    assert rendered(engine, body, [("user", "a")]) == "a"
+
+
+def test_a_grammar_may_name_a_control_token(engine):
+    response = say(chat(engine), "a<|halt|>b", grammar='start: "a" <|halt|> "b"')
+    assert response.token_ids[:-1] == engine.tokenizer.encode("a<|halt|>b")

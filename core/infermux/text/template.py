@@ -17,7 +17,7 @@ from infermux.text.formats.learning_calls import TOOLS
 from infermux.text.reading.markup import THINK, Markup
 from infermux.text.spelling import markup_of
 from infermux.text.templates.budget import TemplateLimitError
-from infermux.text.templates.probing import USER, Renderer
+from infermux.text.templates.probing import USER, Renderer, shows_only_parts
 from infermux.text.templates.shaping import Habits, merged, turns_of, with_tools_described, without_system
 from infermux.text.tools import Tool, name_of, schema_of
 
@@ -107,7 +107,8 @@ class ChatTemplate:
 
     def _renderer(self, *, with_tools: bool) -> Renderer:
         source = (with_tools and self.tool_source) or self.source
-        return Renderer(source=source, variables=self.variables, now=self.now, takes_parts=bool(self.vision))
+        takes_parts = self.vision is not None or shows_only_parts(source)
+        return Renderer(source=source, variables=self.variables, now=self.now, takes_parts=takes_parts)
 
     def _with_pictures(self, text: str, pictures: Sequence[Picture]) -> str:
         assert self.vision is not None

@@ -87,11 +87,12 @@ class Dialect:
         prompt = self._renderer.after_question()
         before, found, ending = self._answer_turn().partition(ANSWER)
         opening = self._written(before, prompt) if found and prompt.strip() else ""
-        closing = TAG.match(ending) if TAG.fullmatch(opening) else None
-        ignored = [
-            *(marker for one in self._known for marker in one.ignored),
-            *([closing[0]] if closing else []),
-        ]
+        # Tags that close the answer, and not yet the turn.
+        closings = TAG.findall(
+            ending[: min((ending.find(e) for e in self._hints.ends if e in ending), default=0)]
+        )
+        closings = closings or TAG.findall(ending)[: bool(TAG.fullmatch(opening) and TAG.match(ending))]
+        ignored = [*(marker for one in self._known for marker in one.ignored), *closings]
         return ReplyFormat(
             name=self._known[0].name if self._known else "learnt",
             thoughts=self.thoughts or THINK,

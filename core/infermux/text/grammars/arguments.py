@@ -89,12 +89,18 @@ class _Values:
         assert isinstance(self._syntax, LiteralArguments)
         is_raw = self._quote in ("'", '"')
         values = [
-            self._text(branch, self._quote, self._quote)
-            if is_raw and kind == "string"
-            else self._one(branch, kind)
+            self._raw_text(branch) if is_raw and kind == "string" else self._one(branch, kind)
             for branch, kind in self._kinds(schema)
         ]
         return f"{key} {self._writer.literal(self._syntax.assign)} {any_of(values)}"
+
+    def _raw_text(self, schema: Schema) -> str:
+        """Without escapes, a quotation mark ends the text only where a comma or the bracket follows."""
+        assert isinstance(self._syntax, LiteralArguments)
+        mark, bracket = self._quote, self._syntax.brackets[1]
+        if "const" in schema or _patterns_of(schema):
+            return self._text(schema, mark, mark)
+        return f"/{mark}([^{mark}]|{mark}+[^{mark},{bracket}])*{mark}+/"
 
     def _tagged_pair(self, key: str, name: str | None, schema: Any) -> str:
         syntax, literal, choices = self._syntax, self._writer.literal, []

@@ -28,6 +28,7 @@ class Constraint:
     """
 
     def __init__(self, matchers: Sequence[llguidance.LLMatcher], width: int, end_ids: Sequence[int]) -> None:
+        self._has_widened = False
         self._matchers = [matcher.deep_copy() for matcher in matchers]
         self._width = width
         self._end_ids = list(end_ids)
@@ -52,7 +53,11 @@ class Constraint:
             best = int(logits.argmax())
             if not bits[best] and self._matchers[1].validate_tokens([best]):
                 del self._matchers[0]
+                self._has_widened = True
                 return self._mask()
+        elif self._has_widened and bits[self._end_ids].any() and not bits[logits.argmax()]:
+            bits[:] = False  # The calls are whole, and the model means to write something else.
+            bits[self._end_ids] = True
         return bits
 
     def takes(self, token: int) -> bool:

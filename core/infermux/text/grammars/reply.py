@@ -49,7 +49,11 @@ def answer_grammar(request: Request) -> tuple[str, Part | None]:
 
 def reply_grammar(markup: Markup, demands: Demands) -> str:
     writer, format = LarkWriter(markup), markup.format
-    calls = [_Calls(writer, one, demands) for one in format.calls] if demands.tools else []
+    calls = (
+        [_Calls(writer, one, demands, _closing(writer, markup)) for one in format.calls]
+        if demands.tools
+        else []
+    )
     if demands.is_free:
         choices = _free(writer, markup, calls)
     else:
@@ -73,8 +77,12 @@ def _opened(writer: LarkWriter, markup: Markup, answer: str) -> str:
     format = markup.format
     if not format.answer_opening.strip():
         return answer
-    closings = [writer.literal(text) for text in format.ignored if TAG.fullmatch(text)]
-    return f"({writer.literal(format.answer_opening)})? {answer} {any_of(closings) + '?' if closings else ''}"
+    return f"({writer.literal(format.answer_opening)})? {answer} {_closing(writer, markup)}"
+
+
+def _closing(writer: LarkWriter, markup: Markup) -> str:
+    tags = [writer.literal(text) for text in markup.format.ignored if TAG.fullmatch(text)]
+    return f"{any_of(tags)}?" if tags else ""
 
 
 def _free(writer: LarkWriter, markup: Markup, calls: "list[_Calls]") -> list[str]:
@@ -97,7 +105,7 @@ def _free(writer: LarkWriter, markup: Markup, calls: "list[_Calls]") -> list[str
 class _Calls:
     """A turn's calls in one format."""
 
-    def __init__(self, writer: LarkWriter, format: CallFormat, demands: Demands) -> None:
+    def __init__(self, writer: LarkWriter, format: CallFormat, demands: Demands, closing: str) -> None:
         self._writer = writer
         literal = writer.literal
         own = _OWN_PART.search(format.call)
@@ -112,8 +120,8 @@ class _Calls:
         call = writer.rule(any_of(choices))
         separator = literal(format.separator) if format.separator.strip() else _SPACE
         more = "" if demands.is_one_call else f"({separator} {literal(shared)} {call})*"
-        # Or a line break that ends the turn would have to be the start of another call.
-        end = "" if demands.is_one_call or demands.is_free else _SPACE
+        # Or a line break or a tag that ends the turn would have to be the start of another call.
+        end = "" if demands.is_one_call or demands.is_free else f"{_SPACE} {closing}"
         self._rest = writer.rule(f"{call} {more} {literal(format.closing)} {end}")
         self._shared = (format.opening + shared).lstrip()
         self.start = self._shared + rest

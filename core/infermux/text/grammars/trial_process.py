@@ -17,6 +17,7 @@ _STACK_BYTES = 1 << 20
 _STEPS = 48
 # The vocabulary here has single bytes and a few control tokens. One of those stands for all the model's.
 _CONTROL_TOKEN, _STAND_IN = re.compile(r"<\[[0-9][0-9, -]*\]>"), 256
+_NAMED_TOKEN = re.compile(r'(?<!\?P)<[^<>\s"]+>')
 # For systems without a timer of CPU time.
 _WALL_FACTOR = 30
 
@@ -30,6 +31,8 @@ def answer(question: dict[str, str], vocabulary: llguidance.LLTokenizer) -> dict
         }
     grammar = _CONTROL_TOKEN.sub(f"<[{_STAND_IN}]>", question["written"])
     matcher = llguidance.LLMatcher(vocabulary, grammar, log_level=0)
+    if "special token" in matcher.get_error():  # A user's grammar may give them by name.
+        matcher = llguidance.LLMatcher(vocabulary, _NAMED_TOKEN.sub(f"<[{_STAND_IN}]>", grammar), log_level=0)
     for _ in range(_STEPS):  # Much of the work, and many a dead end, comes with the first steps.
         mask = int.from_bytes(matcher.compute_bitmask(), "little")
         if matcher.is_stopped() or not mask:

@@ -1,5 +1,6 @@
 """Renders made-up chats through a template, to see what it does with them."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
@@ -47,6 +48,16 @@ class Renderer:
     def after_question(self, *turns: Turn, tools: Sequence[Tool] = (), **more: Any) -> str:
         """What follows a user's question."""
         return self.attempt([USER, *turns], tools, **more).rpartition(QUESTION)[2]
+
+
+@functools.lru_cache(maxsize=16)
+def shows_only_parts(source: str) -> bool:
+    """Whether the template loses a message whose content is plain text."""
+
+    def shows(takes_parts: bool) -> bool:
+        return QUESTION in Renderer(source=source, variables={}, takes_parts=takes_parts).attempt([USER])
+
+    return "type" in source and not shows(False) and shows(True)
 
 
 def _with_parts(turn: Turn) -> Turn:
