@@ -27,7 +27,7 @@ def genai_export(model: str, *, tuned: bool) -> Path:
         flags = ["-i", checkpoint(model), "-o", folder, "-c", folder / "scratch", "-p", "int8", "-e", "cpu"]
         _run("torch", "python", "-m", "onnxruntime_genai.models.builder", *flags, *_GENAI_TUNING * tuned)
 
-    return _cached(model, "genai-int8-tuned" if tuned else "genai-int8", write)
+    return cached(model, "genai-int8-tuned" if tuned else "genai-int8", write)
 
 
 def intel_export(model: str) -> Path:
@@ -35,7 +35,7 @@ def intel_export(model: str) -> Path:
         flags = ["-m", checkpoint(model), "--task", "text-generation-with-past", "--weight-format", "int8"]
         _run("export-intel", "optimum-cli", "export", "openvino", *flags, folder)
 
-    return _cached(model, "intel-int8", write)
+    return cached(model, "intel-int8", write)
 
 
 def gguf_export(model: str, kind: str = "Q8_0") -> Path:
@@ -50,10 +50,10 @@ def gguf_export(model: str, kind: str = "Q8_0") -> Path:
         else:
             quantize(gguf_export(model, "F16"), folder / name, kind)
 
-    return _cached(model, f"gguf-{kind}", write) / name
+    return cached(model, f"gguf-{kind}", write) / name
 
 
-def _cached(model: str, name: str, write: Callable[[Path], None]) -> Path:
+def cached(model: str, name: str, write: Callable[[Path], None]) -> Path:
     folder = platformdirs.user_cache_path("infermux-benchmarks") / Path(model).resolve().name / name
     if not folder.exists():
         print(f"Writing {folder}", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""What only `onnxruntime` has: its rings, its states beside them, and its cache's types."""
+"""What only `onnxruntime` has: its rings, its cache's types, and its kernel for CPUs without VNNI."""
 
 import numpy as np
 import pytest
@@ -8,6 +8,7 @@ from infermux_conformance.checkpoint import write_checkpoint
 from infermux_conformance.families import FAMILIES
 from infermux_conformance.newer_families import NEWER_FAMILIES
 from infermux_conformance.probes import Driver, decoder_of
+from infermux_onnxruntime.devices import opening
 
 IDS = np.random.default_rng(0).integers(70, 90, 1500).tolist()
 WINDOWED = {name: (FAMILIES | NEWER_FAMILIES)[name] for name in ("mistral", "gemma4", "lfm3", "gpt-oss")}
@@ -77,3 +78,13 @@ def test_a_float16_cache(tmp_path, family):
 def test_an_int8_cache_is_refused(checkpoint):
     with pytest.raises(infermux.UnsupportedFeatureError, match="It has: default, float32, float16"):
         load(checkpoint, kv_cache_type="int8")
+
+
+def test_the_kernel_for_cpus_without_vnni_gives_the_same_logits(checkpoint, monkeypatch):
+    def logprobs():
+        with load(checkpoint, weights="int8") as engine:
+            return engine.create_session().next_logprobs(IDS[:40])
+
+    expected = logprobs()
+    monkeypatch.setattr(opening, "byte_products_saturate", lambda: True)
+    np.testing.assert_allclose(logprobs(), expected, atol=1e-4)

@@ -12,6 +12,7 @@ from infermux.loading.load import convert
 from infermux.loading.registry import Registry
 from infermux.plugin import Device
 from infermux_conformance.checkpoint import write_checkpoint
+from infermux_conformance.newer_families import NEWER_FAMILIES
 from infermux_conformance.probes import Driver
 from infermux_onnxruntime.devices import discovery as devices
 from infermux_onnxruntime.devices import probe
@@ -126,3 +127,12 @@ def test_another_provider_takes_only_ready_made_models_under_the_same_check(
     else:
         with load(model=ready_made, device="other", sequence_batch_size=16) as engine:
             assert divergence(engine.create_session(), ids[:40]) < EXACT
+
+
+@pytest.mark.parametrize(
+    ("family", "operation"),
+    [("qwen3.5", "convolution"), ("qwen3-moe", "experts"), ("gemma4", "shared_attention")],
+)
+def test_an_operation_that_only_the_cpu_has_is_refused_by_name(webgpu, tmp_path, family, operation):
+    with pytest.raises(UnsupportedFeatureError, match=f"the operation {operation}.*device='cpu'"):
+        webgpu(model=write_checkpoint(tmp_path, **NEWER_FAMILIES[family]))

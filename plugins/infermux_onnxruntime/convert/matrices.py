@@ -21,6 +21,9 @@ from infermux_onnxruntime.convert.writer import MICROSOFT, GraphWriter
 
 # Larger blocks are faster, and less exact: int8 activations get one scale for each block too.
 _SMALL_BLOCK, _LARGE_BLOCK, _LARGEST_BLOCK = 32, 64, 128
+# Of a rotation that each layer makes at run time. Its cost grows with its size.
+_SMALL_ROTATION = 16
+_STEP = np.float32(1 / 127)
 #: `MatMulNBits`' accuracy level for each type of activations.
 ACCURACY_LEVELS = {"float32": 1, "float16": 2, "int8": 4}
 
@@ -104,8 +107,10 @@ class QuantizedMatrix:
             and not self._inputs % _LARGE_BLOCK
         )
         self._block_size = _LARGE_BLOCK if large else _SMALL_BLOCK
-        if recipe.is_spread and self._inputs > matrix.shape[0] and not self._inputs % _LARGEST_BLOCK:
-            self._block_size = _LARGEST_BLOCK  # Long rows average their errors out.
+        # Long rows average their errors out, once the outliers that a gate makes are spread too.
+        is_long = recipe.is_spread and self._inputs > matrix.shape[0] and not self._inputs % _LARGEST_BLOCK
+        if is_long:
+            self._block_size = _LARGEST_BLOCK
         self._attributes = {
             "N": matrix.shape[0],
             "K": matrix.shape[1],
@@ -116,14 +121,18 @@ class QuantizedMatrix:
         # A few of the head's inputs dwarf the rest, and would set the scales of their blocks. Rotating
         # the blocks of both factors spreads them out, and leaves the product as it was.
         rotated = large and is_vocabulary and not recipe.is_spread
-        self._rotation = graph.constant(hadamard(_LARGE_BLOCK)) if rotated else None
         weights = spread_weights(matrix.load()) if rotated else matrix.load()
+        self._rotation_size = _LARGE_BLOCK if rotated else 0
+        if is_long and not is_vocabulary:
+            self._rotation_size = _SMALL_ROTATION
+            weights = (weights.reshape(-1, _SMALL_ROTATION) @ hadamard(_SMALL_ROTATION)).reshape(matrix.shape)
+        self._rotation = graph.constant(hadamard(self._rotation_size)) if self._rotation_size else None
         self._parts = list(map(graph.constant, quantized_parts(weights, bits, self._block_size, recipe)))
 
     def multiply(self, x: ir.Value) -> ir.Value:
         graph = self._graph
         if self._rotation:
-            x = self._join(graph.op("Reshape", x, graph.integers([0, 0, -1, self._block_size])))
+            x = self._join(graph.reshape(x, 0, 0, -1, self._rotation_size))
         return graph.op("MatMulNBits", x, *self._parts, domain=MICROSOFT, **self._attributes)
 
     def look_up(self, ids: ir.Value) -> ir.Value:
@@ -142,3 +151,32 @@ class QuantizedMatrix:
         if self._rotation:
             blocks = self._graph.op("MatMul", blocks, self._rotation)
         return self._graph.op("Reshape", blocks, self._graph.integers([0, 0, -1]))
+
+
+class RowScaledMatrix:
+    """int8 with one scale for each row of weights and one for each token, which needs spread outliers.
+
+    The whole product is then in integers, and over many tokens about twice as fast as `MatMulNBits`.
+    """
+
+    def __init__(self, graph: GraphWriter, matrix: Matrix) -> None:
+        self._graph = graph
+        quantized = quantize_int8(matrix.load())
+        self._codes = graph.constant(quantized.values[:, 0].T)
+        self._scales = graph.constant(quantized.scales[:, 0] * _STEP)
+
+    @staticmethod
+    def suits(matrix: Matrix, recipe: Recipe) -> bool:
+        """Only many outputs repay the four operators that round the inputs."""
+        outputs, inputs = matrix.shape
+        return recipe.is_spread and outputs >= 4 * inputs and not matrix.sensitive
+
+    def multiply(self, x: ir.Value) -> ir.Value:
+        """`DynamicQuantizeMatMul` has one scale for all tokens, so each would depend on its neighbours."""
+        graph = self._graph
+        step, zero = graph.constant(np.array(_STEP)), graph.constant(np.array(128, np.uint8))
+        largest = graph.op("ReduceMax", graph.op("Abs", x), graph.integers([-1]))
+        codes = graph.op("QuantizeLinear", graph.op("Div", x, largest), step, zero)
+        return graph.op(
+            "MatMulIntegerToFloat", codes, self._codes, largest, self._scales, zero, domain=MICROSOFT
+        )

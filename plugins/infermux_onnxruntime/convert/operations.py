@@ -26,7 +26,7 @@ from infermux.plugin import (
 )
 from infermux_onnxruntime.convert.attention import AttentionWriter
 from infermux_onnxruntime.convert.experts import ExpertsWriter
-from infermux_onnxruntime.convert.matrices import FloatMatrix, QuantizedMatrix, Recipe
+from infermux_onnxruntime.convert.matrices import FloatMatrix, QuantizedMatrix, Recipe, RowScaledMatrix
 from infermux_onnxruntime.convert.recurrence import RecurrenceWriter
 from infermux_onnxruntime.convert.stored_blocks import BlockMatrix, keeps
 from infermux_onnxruntime.convert.writer import MICROSOFT, GraphWriter
@@ -83,7 +83,7 @@ class OnnxOperations:
 
     def linear(self, x: ir.Value, linear: Linear) -> ir.Value:
         require_handled(linear, ("weight", "bias", "lora_rank"), "onnxruntime")
-        product = self._matrix(linear.weight).multiply(x)
+        product = self._multiplier(linear.weight).multiply(x)
         if linear.bias is not None:
             product = self.add(product, self._floats(linear.bias))
         return product if linear.lora_rank is None else self.add(product, self._adapt(x, linear.weight))
@@ -99,6 +99,7 @@ class OnnxOperations:
 
     def sink_attention(self, qkv: ir.Value, attention: Attention, sinks: Floats) -> ir.Value:
         require_handled(attention, _ATTENTION_FIELDS, "onnxruntime")
+        self._require_cpu("sink_attention")
         return self._attention.write(qkv, attention, sinks)
 
     def shared_attention(self, queries: ir.Value, attention: Attention) -> ir.Value:
@@ -201,6 +202,11 @@ class OnnxOperations:
 
     def _floats(self, values: Floats) -> ir.Value:
         return self._graph.constant(self._recipe.floats(values))
+
+    def _multiplier(self, matrix: Matrix) -> _Stored | RowScaledMatrix:
+        if RowScaledMatrix.suits(matrix, self._recipe):
+            return RowScaledMatrix(self._graph, matrix)
+        return self._matrix(matrix)
 
     def _matrix(self, matrix: Matrix, *, is_table: bool = False) -> _Stored:
         if matrix.name not in self._matrices:

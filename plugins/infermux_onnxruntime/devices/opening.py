@@ -5,6 +5,7 @@ from pathlib import Path
 
 from infermux.plugin import LoadRequest, UnsupportedFeatureError
 from infermux_onnxruntime.devices.provider import CPU, Provider
+from infermux_onnxruntime.devices.saturation import byte_products_saturate
 from infermux_onnxruntime.options import OnnxRuntimeOptions
 from infermux_onnxruntime.runtime import ort
 
@@ -24,6 +25,7 @@ def open_session(
     switches = {
         "intra_op.allow_spinning": own.spin,
         "force_spinning_stop": takes_turns,
+        "x64quantprecision": on_cpu and byte_products_saturate(),
         "record_ep_graph_assignment_info": not on_cpu,
     }
     for name, is_on in switches.items():
