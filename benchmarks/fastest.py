@@ -89,8 +89,8 @@ def main() -> None:
         print_table([*header, "Prefill ratio", "Decoding ratio"], rows)
         shares = (size * 1000 / a["tpot"] / b["bytes_a_second"] for a, b in zip(ours, memory, strict=True))
         print(
-            f"Memory reads at {median(memory, 'bytes_a_second') / 1e9:.1f} GB/s. In decoding, our {size / 1e6:.0f} MB of "
-            f"weights alone take {statistics.median(shares):.0%} of that.\n",
+            f"Memory reads at {median(memory, 'bytes_a_second') / 1e9:.1f} GB/s. In decoding, our "
+            f"{size / 1e6:.0f} MB of weights alone take {statistics.median(shares):.0%} of that.\n",
             flush=True,
         )
 

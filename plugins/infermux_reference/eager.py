@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from infermux.plugin import Floats, Matrix
 from infermux_reference.context import Context
 from infermux_reference.operations import NumpyOperations
@@ -23,6 +25,11 @@ class EagerOperations(NumpyOperations):
             long_context=False,
             embeddings=None,
         )
+
+    def embedding(self, table: Matrix) -> Any:
+        if (load_rows := table.load_rows) is None:
+            return super().embedding(table)
+        return np.concatenate([load_rows(slice(token, token + 1)) for token in self._context.tokens])
 
     def _load(self, matrix: Matrix) -> Floats:
         return matrix.load()

@@ -14,10 +14,14 @@ from infermux_conformance.seeding import write_family_checkpoint
 from infermux_reference.backend import ReferenceBackend
 
 
+def giving(result):
+    return lambda: result
+
+
 def plugin(**hooks):
     module = types.ModuleType("made")
     for name, result in hooks.items():
-        setattr(module, f"infermux_{name}", hookimpl((lambda result: lambda: result)(result)))
+        setattr(module, f"infermux_{name}", hookimpl(giving(result)))
     return lambda: module
 
 

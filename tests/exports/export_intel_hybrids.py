@@ -38,7 +38,10 @@ def export(model_type, folder):
 
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(model_type, **_COMMON, **HYBRIDS[model_type])
-    model, checkpoint = transformers.AutoModelForCausalLM.from_config(config).eval(), Path(f"{folder}-checkpoint")
+    model, checkpoint = (
+        transformers.AutoModelForCausalLM.from_config(config).eval(),
+        Path(f"{folder}-checkpoint"),
+    )
     model.save_pretrained(checkpoint)
     main_export(str(checkpoint), folder, task="text-generation-with-past")
     for name in ("tokenizer.json", "tokenizer_config.json"):

@@ -74,6 +74,8 @@ class Matrix:
     sensitive: bool = False
     #: Set where the file is quantised and `weights` is `auto`. They hold the same values as `load` gives.
     blocks: StoredBlocks | None = None
+    #: Some of its rows alone. An embedding table has this, since it may be the larger part of a model.
+    load_rows: Callable[[slice], Floats] | None = None
     #: The rows that it multiplies on a sample text, `[tokens, inputs]`, which show whose errors matter most.
     #: They are computed when asked for, a layer at a time, so ask while the matrix is being built.
     sample_inputs: Callable[[], Floats] | None = None

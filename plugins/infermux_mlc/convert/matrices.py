@@ -10,10 +10,11 @@ from infermux.plugin import Matrix
 from infermux_mlc.convert.panels import pack_blocks, pack_floats, round_to_blocks
 from infermux_mlc.convert.parts import pack
 from infermux_mlc.convert.spreading import pack_spread
-from infermux_mlc.format.panels import GROUP, Kind
+from infermux_mlc.format.panels import GROUP, PANEL, Kind
 from infermux_mlc.format.program import Format, Layout, Packing
 
 Write = Callable[[str, NDArray[Any]], None]
+_TABLE_ROWS = 16 * PANEL
 
 
 class Matrices:
@@ -42,10 +43,18 @@ class Matrices:
         panels = packing.panels
         if not panels.is_quantised:
             return {"panels": pack_floats(matrix.load(), panels)}
+        if panels.is_spread and matrix.load_rows:
+            table, rows = np.empty(panels.shape(*matrix.shape), np.uint8), matrix.shape[0]
+            for start in range(0, rows, _TABLE_ROWS):
+                band, factors = pack_spread(
+                    matrix.load_rows(slice(start, min(start + _TABLE_ROWS, rows))), panels
+                )
+                table[start // PANEL :][: len(band)] = band
+            return {"panels": table, "factors": factors}
         if panels.is_spread:
             inputs = matrix.sample_inputs() if matrix.sample_inputs and panels.bits == 4 else None
             packed, factors = pack_spread(matrix.load(), panels, inputs)
-            return {"panels": packed, "factors": np.asarray(factors, np.float32)}
+            return {"panels": packed, "factors": factors}
         blocks = matrix.blocks.load() if matrix.blocks else round_to_blocks(matrix.load())
         return {"panels": pack_blocks(blocks, panels)}
 

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -86,7 +87,10 @@ class Weights:
 
         name, (rows, width) = embed.table.name + ", spread" * embed.is_spread, embed.table.shape
         blocks = None if embed.is_spread else self._stacked_blocks([(embed.table, 1)])
-        return Matrix(name=name, shape=(rows, width), load=load, sensitive=True, blocks=blocks)
+        load_rows = None if embed.is_spread else partial(self.read, embed.table)
+        return Matrix(
+            name=name, shape=(rows, width), load=load, sensitive=True, blocks=blocks, load_rows=load_rows
+        )
 
     def linear(self, project: Project) -> Linear:
         parts = [(module.weight, module.gain) for module in project.modules]

@@ -41,7 +41,7 @@ class Stretch:
     def _levels(self, words: Expr) -> Expr:
         codes, levels = ir.let(ir.bits_as(words, "uint8")), [x + self._panels.zero for x in LEVELS]
         count = ir.lanes_of(codes)
-        if self._features & {"ssse3", "neon"}:
+        if count in _PSHUFB and self._features & {"ssse3", "neon"}:
             name = "aarch64.neon.tbl1" if "neon" in self._features else _PSHUFB[count]
             found = ir.intrinsic(name, "uint8", count, ir.constants(levels * (count // 16), "uint8"), codes)
         else:
