@@ -40,7 +40,7 @@ def write_with_outliers(folder: Path, *, sharp_attention: bool = False, **change
 
 def write_demanding(folder: Path) -> Path:
     """Biases, outliers, heads of a real size and positions past 2,048, where one model must do for all."""
-    write_with_outliers(folder, max_position_embeddings=2112, head_dim=64, **_BIASES)
+    write_with_outliers(folder, max_position_embeddings=2560, head_dim=64, **_BIASES)
     return _scaled(folder, {"proj.bias": 3, "o_proj.bias": _STREAM_GAIN, "down_proj.bias": _STREAM_GAIN})
 
 

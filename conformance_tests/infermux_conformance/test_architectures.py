@@ -81,7 +81,7 @@ def test_adapters(first_loaded):
 
 @clause("H5", DECODER)
 def test_embeddings(first_loaded):
-    """In a model that sees, a step's `embeddings` replace the rows that they name, and no others."""
+    """In a vision-language model, a step's `embeddings` replace the rows that they name, and no others."""
     variant = first_loaded(*_WITH_EVERYTHING, ("smolvlm", ()))
     if Feature.INPUT_EMBEDDINGS not in variant.info.features:
         not_applicable("the backend does not declare input_embeddings")

@@ -8,7 +8,7 @@ from PIL import Image
 
 import infermux
 from infermux import Feature
-from infermux_conformance.clauses import DECODER, clause, not_applicable
+from infermux_conformance.clauses import DECODER, clause, not_applicable, untested
 from infermux_conformance.probes import spying
 from infermux_conformance.subject import Subject
 from infermux_conformance.vision_checkpoint import (
@@ -52,8 +52,10 @@ def distance(session, other):
 def seeing(subject, pytestconfig, tmp_path_factory):
     if missing := [need for need in NEEDS if need not in subject.declared]:
         not_applicable(f"the backend does not declare {', '.join(missing)}")
-    if pytestconfig.getoption("infermux_model") or "safetensors" not in subject.backend.formats:
-        not_applicable("the model is in the backend's own format")
+    if "safetensors" not in subject.backend.formats:
+        not_applicable("images need a safetensors checkpoint, which the backend does not load")
+    if pytestconfig.getoption("infermux_model"):
+        untested("--model gave only the suite's first model in the backend's format")
     try:
         seeing = Seeing(subject, write_vision_checkpoint(tmp_path_factory.mktemp("vision")))
     except infermux.UnsupportedFeatureError as error:
