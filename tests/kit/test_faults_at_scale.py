@@ -24,7 +24,7 @@ CAUGHT_BY = {
 #: What the message says, where that is more than a position.
 TOLD = {
     "D12": "In a new cache, the first wrong position is 0",
-    "D15": "at position 2049",
+    "D15": "the first wrong position is 2",
     "D18": "rewound to 4096",
     "D20": "tried again after CacheFullError",
 }
