@@ -2,6 +2,8 @@
 
 import io
 import random
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -151,3 +153,23 @@ def test_mistakes_in_a_table(tmp_path, text, words):
     (file := tmp_path / "a.toml").write_text(text)
     with pytest.raises(infermux.ConfigError, match=words):
         named_slots(read_config(file, {}), None)
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", "openvino", "mlc"])
+def test_a_converted_folder_counts_as_its_checkpoint_does(checkpoint, tmp_path, backend):
+    def size(model):
+        settings = {"model": str(model), "backend": backend, "weights": "float32"}
+        return named_slots(read_config(None, settings), None)[0].recipe.prepare(None)
+
+    command = [
+        "convert",
+        checkpoint,
+        "--backend",
+        backend,
+        "--weights",
+        "float32",
+        "--output",
+        tmp_path / "out",
+    ]
+    subprocess.run([sys.executable, "-m", "infermux", *command], check=True)
+    assert size(tmp_path / "out") == pytest.approx(size(checkpoint), rel=0.3)

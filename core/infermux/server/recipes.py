@@ -16,7 +16,7 @@ from infermux.loading.load import load_engine, with_request
 from infermux.loading.pipelines import load_pipeline
 from infermux.loading.registry import Registry
 from infermux.models.gguf.naming import GGUF
-from infermux.models.layout import CHECKPOINT, Found, weight_files
+from infermux.models.layout import CHECKPOINT, DIFFUSION, Found, weight_files
 from infermux.models.vision import convert_vision
 
 CHAT = "chat"
@@ -86,8 +86,13 @@ class Recipe:
 def _unconverted_bytes(request: LoadRequest) -> int:
     model = request.model
     folder = model.path.parent
-    files = {path.relative_to(folder).as_posix() for path in folder.rglob("*")}
+    # A model that is one file may lie in any folder, even above all of a user's others.
+    files = {
+        p.relative_to(folder).as_posix() for p in folder.glob("**/*" if model.format == DIFFUSION else "*")
+    }
     names = weight_files(Found(PurePosixPath(model.path.name), model.format), files)
+    if model.format == "mlc":  # Its backend finds the shards.
+        names = [name for name in files if name.endswith(".bin")]
     stated = model.read_json("config.json")
     is_widened = model.format == CHECKPOINT and "16" in str(stated.get("dtype") or stated.get("torch_dtype"))
     return sum(Path(folder, name).stat().st_size for name in names) * (2 if is_widened else 1)
