@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 from pathlib import Path
 
 IDS = list(range(1000, 1700, 17))
@@ -52,7 +53,7 @@ def export(model_type, folder):
 
 if __name__ == "__main__":
     os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", CI="true")
-    for model_type in HYBRIDS:
+    for model_type in sys.argv[1:]:
         folder = Path(os.environ["VENDOR_EXPORTS"], f"intel-{model_type}")
         if not (folder / RECORD).exists():
             export(model_type, folder)

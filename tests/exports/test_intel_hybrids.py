@@ -11,7 +11,7 @@ import infermux
 from infermux_conformance.probes import Driver
 
 
-@pytest.mark.parametrize("attention", ["paged", "stateful"])
+@pytest.mark.parametrize("attention", ["auto", "stateful"])
 @pytest.mark.parametrize("model_type", HYBRIDS)
 def test_transformers_log_probabilities(model_type, attention):
     folder = Path(os.environ["VENDOR_EXPORTS"], f"intel-{model_type}")
@@ -25,6 +25,9 @@ def test_transformers_log_probabilities(model_type, attention):
             np.testing.assert_allclose(actual, expected[start:stop], atol=1e-3, rtol=0)
 
         assert driver.info.state_bytes
+        # That export counts positions in a way that OpenVINO pages wrongly.
+        is_paged = attention == "auto" and model_type != "qwen3_5_text"
+        assert (infermux.Feature.BATCH in engine.info.features) == is_paged
         cache = driver.new_cache()
         check(cache, 0, 20)
         snapshot = driver.call(cache.snapshot)

@@ -94,6 +94,9 @@ class ExpertLayers:
         if zero_points:
             packed = pack_nibbles(np.concatenate(zero_points))
             steps = ops.subtract(steps, _widen(self._file.constant([packed], kind, per_run)))
+            return ops.multiply(
+                steps, _widen(self._file.constant(map(to_float16, scales), ov.Type.f16, per_run))
+            )
         return ops.multiply(steps, self._file.constant(scales, ov.Type.f32, per_run))
 
 

@@ -20,6 +20,8 @@ from infermux_openvino.convert.weight_file import WeightFile
 from infermux_openvino.runtime import ops, ov
 
 _GROUP_SIZE = 32
+# Rounding that has seen sample inputs is as exact in these, which are smaller and run faster.
+_CALIBRATED_GROUP_SIZE = 64
 _SMALLEST_GROUP = 8  # Below this, the scales cost more than 4 bits save.
 _NPU_GROUP_SIZE = 128
 # Steps to try for a group's largest value: clipping it makes the steps finer for the rest.
@@ -60,9 +62,11 @@ class MatrixStore:
             return _npu_matrix_node(matrix, self.weights), False
         if not self.spreads:
             return _float_node(matrix.load(), self.weights), False
-        group_size = math.gcd(matrix.shape[1], _GROUP_SIZE)
+        group_size = math.gcd(
+            matrix.shape[1], _CALIBRATED_GROUP_SIZE if matrix.sample_inputs else _GROUP_SIZE
+        )
         if self.weights == "int4" and not matrix.sensitive and group_size >= _SMALLEST_GROUP:
-            return _int4_node(matrix.load(), group_size), False
+            return _int4_node(matrix, group_size), False
         values = matrix.load()
         is_spread = may_spread and (few_rows or has_outliers(values, rows_are_mixed=self.stream_is_spread))
         quantized = quantize_int8(spread_weights(values) if is_spread else values)
@@ -83,14 +87,15 @@ def _float_node(values: Floats, weights: str) -> ov.Node:
     return widened
 
 
-def _int4_node(values: Floats, group_size: int) -> ov.Node:
-    quantized = quantize_int4(values, group_size)
+def _int4_node(matrix: Matrix, group_size: int) -> ov.Node:
+    sample = matrix.sample_inputs() if matrix.sample_inputs else None
+    quantized = quantize_int4(matrix.load(), group_size, sample)
     assert quantized.zero_points is not None
     steps = ops.subtract(
         _widen(_nibbles(quantized.values)), _widen(_nibbles(quantized.zero_points[..., None]))
     )
-    groups = ops.multiply(steps, _constant(quantized.scales[..., None]))
-    return ops.reshape(groups, list(values.shape), special_zero=False)
+    groups = ops.multiply(steps, _widen(_constant(to_float16(quantized.scales[..., None]))))
+    return ops.reshape(groups, list(matrix.shape), special_zero=False)
 
 
 def _npu_matrix_node(matrix: Matrix, weights: str) -> ov.Node:

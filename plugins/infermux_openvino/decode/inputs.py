@@ -30,9 +30,10 @@ def parameter(name: str, shape: list[int], dtype: type) -> ov.Node:
     return node
 
 
-def foreign_inputs(model: ov.Model) -> set[str]:
-    """The names of the inputs other than these."""
-    names = {port.get_any_name() for port in model.inputs} - {ROWS, LONG_CONTEXT, REPLACED, REPLACEMENTS}
+def foreign_inputs(model: ov.Model, known: Collection[str] = ()) -> set[str]:
+    """The names of the inputs other than these and the `known` ones. An input may have several."""
+    ours = {ROWS, LONG_CONTEXT, REPLACED, REPLACEMENTS, *known}
+    names = {port.get_any_name() for port in model.inputs if ours.isdisjoint(port.get_names())}
     return {name for name in names if not name.startswith(LORA)}
 
 

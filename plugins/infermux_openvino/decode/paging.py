@@ -41,11 +41,7 @@ def page_model(model: ov.Model, longest: int) -> Rings:
 
     page_scans(model)
     paged_attention_transformation(model)
-    tables = (*CACHE_INPUTS, *STATE_INPUTS)
-    if unknown := {name for name in foreign_inputs(model) - _OTHER_INPUTS if not name.startswith(tables)}:
-        raise ModelError(f"Paged, this model would need the inputs {', '.join(sorted(unknown)[:4])}.")
-    if any(node.get_type_name() == "ReadValue" for node in model.get_ops()):
-        raise ModelError("This model has state of a kind that has no paged kernel.")
+    _require_whole(model)
     if not model.has_rt_info(_WINDOWS):
         return {}
     by_window: dict[int, list[ov.Node]] = {}
@@ -57,6 +53,19 @@ def page_model(model: ov.Model, longest: int) -> Rings:
             if window and _LEAST_RINGS * (window + SPARE_TOKENS) <= longest:
                 by_window.setdefault(window, []).append(reader.get_node())
     return {window: _give_own_table(model, layers, window) for window, layers in by_window.items()}
+
+
+def _require_whole(model: ov.Model) -> None:
+    """The pass does not say when it has understood only a part of a model."""
+    tables, nodes = (*CACHE_INPUTS, *STATE_INPUTS), model.get_ops()
+    if unknown := {name for name in foreign_inputs(model, _OTHER_INPUTS) if not name.startswith(tables)}:
+        raise ModelError(f"Paged, this model would need the inputs {', '.join(sorted(unknown)[:4])}.")
+    kinds = {node.get_type_name() for node in nodes}
+    if "ReadValue" in kinds:
+        raise ModelError("This model has state of a kind that has no paged kernel.")
+    readers = {reader.get_node().get_name() for reader in model.input("position_ids").get_target_inputs()}
+    if "Sin" in kinds and readers.isdisjoint(node.get_name() for node in nodes):
+        raise ModelError("This model ignores position_ids, so paging would give its tokens wrong positions.")
 
 
 def _give_own_table(model: ov.Model, layers: Sequence[ov.Node], window: int) -> set[str]:
