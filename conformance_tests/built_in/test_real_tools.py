@@ -33,4 +33,4 @@ def test_a_model_whose_template_has_no_tools():
     with infermux.load(
         "HuggingFaceTB/SmolLM2-360M-Instruct", backend="onnxruntime", max_num_tokens=1024
     ) as engine:
-        call_and_answer(engine, tool_choice="get_weather")
+        call_and_answer(engine, tool_choice="required")

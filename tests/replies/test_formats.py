@@ -86,7 +86,8 @@ def test_channels(any_engine, choice):
 def test_a_format_that_does_not_read_back_is_refused(engine):
     lossy = template(each("<tool_call>{{ f.name }} " + pairs("{{ v }} ") + "</tool_call>"))
     failing = template("{% set m.seen = true %}<tool_call>")
-    for source in (lossy, failing):
+    loses_results = template().replace("m.content", "m.content if loop.first")
+    for source in (lossy, failing, loses_results):
         with pytest.raises(infermux.UnsupportedFeatureError, match="infermux_reply_formats"):
             engine.create_session(chat_template=source, tools=TOOLS)
 

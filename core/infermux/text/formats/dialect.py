@@ -122,9 +122,11 @@ class Dialect:
             return Calling(formats=(), habits=self.habits, needs_description=False)  # It fails on any call.
         known = next((one.calls for one in self._known if one.calls), ())
         habits = attrs.evolve(self.habits, calls_in_text=(known or [HERMES])[0])
+        habits = attrs.evolve(habits, results_as_user=not (known and self._shows_results(habits)))
+        formats = (known or [HERMES]) if self._shows_results(habits, with_tools=bool(known)) else ()
         return Calling(
-            formats=tuple(map(self._before_the_end, known or [HERMES])),
-            habits=attrs.evolve(habits, results_as_user=not (known and self._shows_results(habits))),
+            formats=tuple(map(self._before_the_end, formats)),
+            habits=habits,
             needs_description=not (known and shows_tools),
             is_prompted=not known,
         )
@@ -155,13 +157,15 @@ class Dialect:
         )
         return attrs.evolve(habits, results_as_user=not self._shows_results(habits))
 
-    def _shows_results(self, habits: Habits) -> bool:
+    def _shows_results(self, habits: Habits, *, with_tools: bool = True) -> bool:
         calls = known_calls(1)
         messages = [
             Message(role="assistant", content="", tool_calls=calls),
             Message(role="tool", content=_RESULT, tool_call_id=calls[0].id),
         ]
-        return _RESULT in self._renderer.after_question(*turns_of(messages, habits), tools=TOOLS)
+        return _RESULT in self._renderer.after_question(
+            *turns_of(messages, habits), tools=TOOLS if with_tools else ()
+        )
 
     def _formats_written(self, habits: Habits) -> tuple[CallFormat, ...]:
         """The template's own spelling comes first, since it is exact to the last space."""

@@ -141,7 +141,8 @@ def _demands(request: Request, markup: Markup) -> tuple[str, Demands | None]:
             hint = suggest(choice, ["auto", "none", "required", *names])
             raise ConfigError(f"tool_choice = '{choice}' names no tool. {hint}")
         tools = _schemas(markup.tools, names if choice == "required" else [choice])
-        return "", Demands(tools=tools, is_one_call=choice != "required")
+        # A model that was never trained for calls repeats one for ever.
+        return "", Demands(tools=tools, is_one_call=choice != "required" or markup.is_prompted)
     held = list(markup.tools) if markup.is_prompted or answer else _strict_names(request)
     if answer is None and not (held and markup.tools):
         return "", None

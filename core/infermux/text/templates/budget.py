@@ -10,7 +10,8 @@ from infermux.contract.errors import InputError
 
 T = TypeVar("T")
 
-MAX_SECONDS = 3
+#: Some real templates take time in the square of the messages, so a long chat gets more.
+BASE_SECONDS, MESSAGES_A_SECOND, MAX_SECONDS = 3, 150, 15
 #: No value, and no prompt, may be larger than this plus `GROWTH` times what the template was given.
 BASE_SIZE, GROWTH = 1 << 20, 8
 _ITEM_SIZE = 8  # A reference, in bytes.
@@ -25,11 +26,12 @@ class TemplateLimitError(InputError):
 
 
 class Budget:
-    def __init__(self, given: object) -> None:
+    def __init__(self, given: object, messages: int) -> None:
+        self._seconds = min(BASE_SECONDS + messages // MESSAGES_A_SECOND, MAX_SECONDS)
         self.limit = 1 << 28
         self.limit = BASE_SIZE + GROWTH * self.size_of(given)
-        self._cpu_deadline = time.thread_time() + MAX_SECONDS
-        self._next_look = time.monotonic() + MAX_SECONDS
+        self._cpu_deadline = time.thread_time() + self._seconds
+        self._next_look = time.monotonic() + self._seconds
         self._written = self._held_size = 0
         self._held: dict[int, tuple[object, int]] = {}
 
@@ -38,7 +40,7 @@ class Budget:
         if time.monotonic() > self._next_look:
             if (left := self._cpu_deadline - time.thread_time()) <= 0:
                 raise TemplateLimitError(
-                    f"The chat template took more than {MAX_SECONDS} seconds. Shorten the chat, or set a "
+                    f"The chat template took more than {self._seconds} seconds. Shorten the chat, or set a "
                     "chat_template that ends."
                 )
             self._next_look = time.monotonic() + left

@@ -182,7 +182,7 @@ def compile_template(source: str) -> jinja2.Template:
 
 def render(source: str, variables: Mapping[str, Any]) -> str:
     template = compile_template(source)
-    token = current.set(Budget([source, variables]))
+    token = current.set(Budget([source, variables], len(variables["messages"])))
     try:
         return template.render(variables)
     finally:
