@@ -62,7 +62,7 @@ def test_scores(backend, weights):
         ranking = reranker.rank(QUERY, TEXTS, truncate=True)
     print(f"{backend} in {reranker.weights}: {np.abs(ranking.scores - their_scores()).max():.6f}")
     # Its scores run from about -12 to 12.
-    np.testing.assert_allclose(ranking.scores, their_scores(), atol=0.001 if weights == "float32" else 0.25)
+    np.testing.assert_allclose(ranking.scores, their_scores(), atol=0.001 if weights == "float32" else 0.1)
     assert ranking.order[0] == 0
 
 
