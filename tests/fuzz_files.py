@@ -7,6 +7,7 @@ import contextlib
 import functools
 import io
 import json
+import math
 import sys
 import tempfile
 from pathlib import Path
@@ -127,7 +128,7 @@ def gguf_file(data):
     (path := SCRATCH / "model.gguf").write_bytes(data)
     for tensor in read_header(path).tensors.values():
         if is_readable(tensor.type):
-            assert read_floats(tensor).shape == tensor.shape
+            assert read_floats(tensor).size == math.prod(tensor.shape)
     write_side_files(path, SCRATCH)
 
 

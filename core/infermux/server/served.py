@@ -69,14 +69,18 @@ def _not_found(message: str) -> ApiError:
 
 @contextmanager
 def load_served(
-    config: Config, name: str | None, progress: Progress | None = None, limits: ServerSettings | None = None
+    config: Config, name: str | None, progress: Progress | None = None, limits: ServerSettings | None = None, *, any_kind: bool = False
 ) -> Iterator[Served]:
-    """With at most one model of each kind and no limit on them, all load now and stay. Others wait."""
+    """With at most one model of each kind and no limit on them, all load now and stay. Others wait.
+
+    One that loads now as the top-level model is taken for a chat model, unless `any_kind` is set.
+    """
     limits, slots = limits or ServerSettings(), named_slots(config, name)
     if not loads_on_demand(config, limits):
         with closing(pool := Pool(slots)):
             for slot in slots:
-                slot.recipe.config = slot.recipe.config or config
+                if not any_kind:
+                    slot.recipe.config = slot.recipe.config or config
                 slot.model, slot.loads = slot.recipe.load(progress), 1
             yield Served(slots, pool)
         return

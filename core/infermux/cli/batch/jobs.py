@@ -14,7 +14,8 @@ from infermux.contract.errors import InputError, reraised_as
 ID_PREFIX = "batch_req_"
 _MOST_BYTES = 256 << 20
 _CHAT, _COMPLETIONS = "/v1/chat/completions", "/v1/completions"
-_URLS = (_CHAT, _COMPLETIONS, "/v1/responses", "/v1/messages", "/v1/embeddings", "/v1/rerank")
+ENCODER_URLS = ("/v1/embeddings", "/v1/rerank")
+_URLS = (_CHAT, _COMPLETIONS, "/v1/responses", "/v1/messages", *ENCODER_URLS)
 _WHOLE_FILE_JSON = re.compile(r'\s*(\{ *\r?\n\s*"|\[\s*(\{|"[^\n]*",))')
 
 

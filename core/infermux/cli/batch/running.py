@@ -10,7 +10,7 @@ from typing import Any
 
 from starlette.types import ASGIApp, Message
 
-from infermux.cli.batch.jobs import Job
+from infermux.cli.batch.jobs import ENCODER_URLS, Job
 from infermux.cli.batch.results import Results
 from infermux.cli.terminal import note, progress_display
 from infermux.contract.protocols import Progress
@@ -27,7 +27,8 @@ def run_jobs(jobs: Sequence[Job], config: Config, results: Results, max_sessions
     settings = ServerSettings(max_sessions=max_sessions, max_held_bytes=sys.maxsize, max_stored_bytes=0)
     with ExitStack() as stack:
         with progress_display() as progress:
-            served = stack.enter_context(load_served(config, None, progress))
+            is_text = any(job.url not in ("", *ENCODER_URLS) for job in jobs)
+            served = stack.enter_context(load_served(config, None, progress, any_kind=not is_text))
         names = [name for slot in served.slots for name in (slot.name, *slot.aliases)]
         if other := next((m for job in jobs if (m := job.body.get("model")) and m not in names), None):
             note(f"The input names {other!r:.80}. {served.names[0]} answers instead; -m chooses another.")
