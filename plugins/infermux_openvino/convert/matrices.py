@@ -20,8 +20,6 @@ from infermux_openvino.convert.weight_file import WeightFile
 from infermux_openvino.runtime import ops, ov
 
 _GROUP_SIZE = 32
-# Rounding that has seen sample inputs is as exact in these, which are smaller and run faster.
-_CALIBRATED_GROUP_SIZE = 64
 _SMALLEST_GROUP = 8  # Below this, the scales cost more than 4 bits save.
 _NPU_GROUP_SIZE = 128
 # Steps to try for a group's largest value: clipping it makes the steps finer for the rest.
@@ -62,9 +60,7 @@ class MatrixStore:
             return _npu_matrix_node(matrix, self.weights), False
         if not self.spreads:
             return _float_node(matrix.load(), self.weights), False
-        group_size = math.gcd(
-            matrix.shape[1], _CALIBRATED_GROUP_SIZE if matrix.sample_inputs else _GROUP_SIZE
-        )
+        group_size = math.gcd(matrix.shape[1], _GROUP_SIZE)
         if self.weights == "int4" and not matrix.sensitive and group_size >= _SMALLEST_GROUP:
             return _int4_node(matrix, group_size), False
         values = matrix.load()

@@ -1,7 +1,7 @@
 """What a model's weights are, and the arithmetic that OpenVINO is told to use for them."""
 
 from collections import Counter
-from math import gcd, prod
+from math import prod
 from typing import Any
 
 from infermux.plugin import (
@@ -19,7 +19,6 @@ from infermux_openvino.runtime import ov, shared_core, type_name
 _PRECISION = "INFERENCE_PRECISION_HINT"
 _ACTIVATION_GROUP = "DYNAMIC_QUANTIZATION_GROUP_SIZE"
 _WHOLE_ROWS = str(2**64 - 1)  # The only size of group with which OpenVINO uses Arm's integer kernels.
-_SMALL_GROUP, _LARGE_GROUP = 32, 64
 _RECURRENCES = ("GatedDeltaNet", "SelectiveSSM", "Loop")
 _CACHE_TYPES = {"float32": ov.Type.f32, "float16": ov.Type.f16, "int8": ov.Type.u8}
 
@@ -67,7 +66,7 @@ def precision_properties(request: LoadRequest, model: ov.Model, weights: str) ->
         "default": base | _default_arithmetic(request.device, model, weights),
         "float32": {_PRECISION: ov.Type.f32, _ACTIVATION_GROUP: 0},
         "float16": {_PRECISION: ov.Type.f16, _ACTIVATION_GROUP: 0},
-        "int8": {_PRECISION: ov.Type.f32, _ACTIVATION_GROUP: _WHOLE_ROWS if is_arm() else _SMALL_GROUP},
+        "int8": {_PRECISION: ov.Type.f32, _ACTIVATION_GROUP: _WHOLE_ROWS if is_arm() else 32},
     }
     return cache | arithmetic[request.settings.activation_data_type]
 
@@ -90,19 +89,16 @@ def _default_arithmetic(device: Device, model: ov.Model, weights: str) -> dict[s
         return {}
     if model.has_rt_info(HAS_STORED_BLOCKS):  # A group of activations cannot span two of the weights'.
         return {_PRECISION: ov.Type.f32, _ACTIVATION_GROUP: BLOCK_SIZE}
-    if weights.startswith("int") and model.has_rt_info(IS_SPREAD):
-        group = _largest_group(model)
-        if weights == "int8" or group == _LARGE_GROUP:
-            return {_PRECISION: ov.Type.f32, _ACTIVATION_GROUP: group}
+    if weights == "int8" and model.has_rt_info(IS_SPREAD):
+        return {_PRECISION: ov.Type.f32, _ACTIVATION_GROUP: _largest_group(model)}
     return {_PRECISION: ov.Type.f32} if weights == "float16" else {}
 
 
 def _largest_group(model: ov.Model) -> int:
-    """Of activations that share a scale. It cannot span two groups of weights."""
+    """Of activations that share a scale. A spread stream bears larger ones, where they divide every row."""
     constants = [node for node in model.get_ops() if node.get_type_name() == "Constant"]
-    runs = {node.shape[-1] for node in constants if type_name(node.get_element_type()) in ("int8", "int4")}
-    largest = 2 * _LARGE_GROUP if model.has_rt_info(STREAM_IS_SPREAD) else _LARGE_GROUP
-    return max(_SMALL_GROUP, gcd(largest, *runs - {1}))  # Zero points come in runs of 1.
+    fits = all(node.shape[-1] % 128 == 0 for node in constants if node.get_element_type() == ov.Type.i8)
+    return 128 if fits and model.has_rt_info(STREAM_IS_SPREAD) else 64
 
 
 def _is_recurrent(model: ov.Model) -> bool:
