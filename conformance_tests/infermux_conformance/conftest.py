@@ -32,7 +32,8 @@ def subject(pytestconfig, tmp_path_factory):
     families = {None: {}} | FAMILIES | NEWER_FAMILIES
     if (family := option("infermux_family")) not in families:
         pytest.exit(f"The suite has no family '{family}'. It has: {', '.join(filter(None, families))}.", 1)
-    checkpoint = write_checkpoint(folder / "checkpoint", **families[family])
+    # Its scripted replies need a head of its own.
+    checkpoint = write_checkpoint(folder / "checkpoint", **families[family] | {"tie_word_embeddings": False})
     (folder / "prepared").mkdir()
     (folder / "empty.toml").touch()
     backend = registry.backends[name]
