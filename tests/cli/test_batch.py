@@ -8,6 +8,7 @@ import pytest
 import infermux
 from infermux.cli.batch.jobs import read_jobs
 from infermux.cli.batch.results import open_results
+from infermux_conformance.encoder_checkpoint import write_embedder
 
 PROMPTS = ["Hello world", "Größe\u2028b", "b"]
 LINES = [
@@ -63,6 +64,16 @@ def test_results_come_in_order_and_a_bad_line_is_reported_and_can_be_mended(cli,
     assert second[3]["response"]["body"]["choices"] == first[2]["response"]["body"]["choices"]
     assert "no result of this input" in cli(*batch, "--max-new-tokens", "7", fails=True).stderr
     assert results_in(tmp_path) == second
+
+
+def test_a_batch_of_embeddings(cli, tmp_path):
+    model = write_embedder(tmp_path / "embedder")
+    (tmp_path / "in.jsonl").write_text('{"url": "/v1/embeddings", "body": {"input": "Hello"}}')
+    cli("batch", "in.jsonl", "-o", "out.jsonl", "-m", model, "-b", "reference")
+    (result,) = results_in(tmp_path)
+    with infermux.load_embedder(model, backend="reference") as embedder:
+        expected = embedder.embed(["Hello"]).vectors[0]
+    assert result["response"]["body"]["data"][0]["embedding"] == pytest.approx(expected, abs=1e-6)
 
 
 def test_after_a_kill_each_result_is_there_once(cli, batch, tmp_path):

@@ -69,7 +69,12 @@ def _not_found(message: str) -> ApiError:
 
 @contextmanager
 def load_served(
-    config: Config, name: str | None, progress: Progress | None = None, limits: ServerSettings | None = None, *, any_kind: bool = False
+    config: Config,
+    name: str | None,
+    progress: Progress | None = None,
+    limits: ServerSettings | None = None,
+    *,
+    any_kind: bool = False,
 ) -> Iterator[Served]:
     """With at most one model of each kind and no limit on them, all load now and stay. Others wait.
 
