@@ -2,9 +2,11 @@ import json
 import os
 from datetime import date
 
+import attrs
 import pytest
 
 import infermux
+from infermux.engine.history.saved.format import read_session, write_session
 from infermux_conformance.tool_formats import FORMATS, WEATHER
 
 
@@ -53,6 +55,15 @@ def test_raw_text_still_joins(engine, tmp_path):
     restored = engine.restore_session(tmp_path / "raw")
     restored.add_query_chunk("lo")
     assert restored.token_ids == engine.tokenizer.encode("Hello")
+
+
+def test_an_open_reply_that_is_not_there(engine, tmp_path):
+    engine.create_session().save(path := tmp_path / "chat")
+    saved = read_session(path)
+    history = attrs.evolve(saved.history, token_ids=[70], is_open=True)
+    write_session(path, attrs.evolve(saved, history=history))
+    with pytest.raises(infermux.SessionFileError, match="no reply"):
+        engine.restore_session(path)
 
 
 def test_another_tokenizer(engine, sentencepiece_checkpoint, tmp_path):

@@ -5,6 +5,7 @@ import base64
 import attrs
 
 from infermux.contract.backend import Prompt
+from infermux.contract.errors import SessionFileError
 from infermux.contract.results import Message, ToolCall
 from infermux.contract.vision import Picture
 from infermux.engine.history.chat import ChatHistory
@@ -42,6 +43,8 @@ def restored_history(empty: History, saved: SavedHistory) -> History:
         prompt = Prompt(messages=messages, reply=saved.text) if messages else Prompt(text=saved.text)
         return attrs.evolve(empty.with_prompt(prompt), settled=saved.settled)
     assert isinstance(empty, RawHistory)
+    if saved.is_open and not saved.replies:
+        raise SessionFileError("The saved session is damaged: its last reply is open, but it has no reply.")
     return attrs.evolve(
         empty,
         ids=saved.token_ids,
