@@ -9,6 +9,7 @@ from dialects import DIALECTS
 from puppet import chat, say
 
 import infermux
+from infermux.text.grammars.trial import Trials
 from infermux.text.templates import budget
 
 _CHAIN = {f"d{i}": {"$ref": f"#/$defs/d{i + 1}"} for i in range(1000)} | {"d1000": {"type": "integer"}}
@@ -108,3 +109,14 @@ def test_a_template_that_never_ends(engine, monkeypatch):
     endless = "{% for a in range(10**5) %}{% for b in range(10**5) %}{% endfor %}{% endfor %}"
     with pytest.raises(infermux.InputError, match="seconds"):
         chat(engine, chat_template=endless)
+
+
+def test_others_go_on_while_a_grammar_compiles(engine, monkeypatch):
+    check, heard = Trials.check, []
+
+    def check_after_another_reply(self, grammar):
+        heard.append(say(chat(engine), "meanwhile").text)  # On the worker, this could never end.
+        check(self, grammar)
+
+    monkeypatch.setattr(Trials, "check", check_after_another_reply)
+    assert (chat(engine).predict(regex="at last").text, heard) == ("at last", ["meanwhile"])

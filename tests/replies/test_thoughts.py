@@ -113,3 +113,20 @@ def test_going_on_inside_a_constraint_and_inside_thoughts(engine):
     thinking.add_message("assistant", "", reasoning="So")
     say(thinking, " yes</think>Yes", continue_final_message=True)
     assert thinking.messages[1:] == [infermux.Message(role="assistant", content="Yes", reasoning="So yes")]
+
+
+def test_thoughts_that_plain_words_mark(engine):
+    calls = each('{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}}', ", ")
+    source = "End with [BEGIN FINAL RESPONSE]. " + template(
+        f"<tool_calls>[{calls}]</tool_calls>", prompt="Here are my reasoning steps:\n"
+    )
+    said = 'Hm.\n[BEGIN FINAL RESPONSE]\n<tool_calls>[{"name": "clock", "arguments": {}}]</tool_calls>'
+    response = say_streamed(chat(engine, chat_template=source, tools=TOOLS), said + "[END FINAL RESPONSE]")
+    assert (response.reasoning, response.text, calls_of(response)) == ("Hm.", "", [("clock", {})])
+
+
+def test_a_raw_session_takes_no_budget(engine):
+    session = engine.create_session()
+    session.add_query_chunk("Hello")
+    with pytest.raises(infermux.InputError, match="needs a chat"):
+        session.predict(max_thinking_tokens=1)

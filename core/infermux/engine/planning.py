@@ -40,6 +40,8 @@ def plan_generation(
         raise ConfigError("A stop string cannot be empty.")
     if history.is_empty:
         raise InputError("The prompt is empty. Add text, tokens or a message first.")
+    if request.max_thinking_tokens is not None and not history.messages:
+        raise InputError("max_thinking_tokens needs a chat, and this session is raw. Use add_message.")
     limit = limits.max_num_tokens
     history = _prompt(history, request, drops_oldest=options.on_overflow == "drop_oldest", limit=limit)
     if not history.length:

@@ -123,7 +123,7 @@ class Dialect:
         known = next((one.calls for one in self._known if one.calls), ())
         habits = attrs.evolve(self.habits, calls_in_text=(known or [HERMES])[0])
         habits = attrs.evolve(habits, results_as_user=not (known and self._shows_results(habits)))
-        formats = (known or [HERMES]) if self._shows_results(habits, with_tools=bool(known)) else ()
+        formats = (known or (HERMES,)) if self._shows_results(habits, with_tools=bool(known)) else ()
         return Calling(
             formats=tuple(map(self._before_the_end, formats)),
             habits=habits,
