@@ -19,7 +19,7 @@ def write_gguf(
     """`kind` is a type that the `gguf` package writes, such as `Q8_0`."""
     config = json.loads((checkpoint / "config.json").read_bytes())
     if config["model_type"] != "llama" or config.get("rope_scaling") or "rope_theta" not in config:
-        raise ModelError(f"Only a Llama with a plain rope_theta is written as GGUF, and {checkpoint} is not.")
+        raise ModelError("Only a Llama with a plain rope_theta is written as GGUF.")
     head_size = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
     writer = gguf.GGUFWriter(path, "llama", split_max_tensors=tensors_a_part)
     writer.add_context_length(config["max_position_embeddings"])

@@ -3,18 +3,21 @@
 import json
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import infermux
+from infermux_conformance import checks
 from infermux_conformance.checkpoint import write_checkpoint
 from infermux_conformance.families import FAMILIES
 from infermux_conformance.newer_families import NEWER_FAMILIES
+from infermux_conformance.variants import Variant
 
 ALL = FAMILIES | NEWER_FAMILIES
-MAMBA = {"mamba_n_groups": 2, "mamba_expand": 2, "mamba_d_conv": 4, "mamba_d_head": 32}
+MAMBA = {"mamba_n_groups": 2, "mamba_expand": 2, "mamba_d_conv": 4, "mamba_d_head": 32, "mamba_d_state": 16}
 
 
 def case(family, architecture=None, **changes):
@@ -30,7 +33,7 @@ CASES = {
     "qwen2": case("qwen2", use_sliding_window=False),
     "qwen3": case("qwen3"),
     "qwen3-yarn": case("qwen3-yarn"),
-    "phi3": case("phi3", sliding_window=512, original_max_position_embeddings=512),
+    "phi-mini": case("phi3", sliding_window=512, original_max_position_embeddings=512),
     "phi4": case("phi4", sliding_window=512),
     "gemma3": case("gemma3", query_pre_attn_scalar=32, sliding_window_pattern=6, num_hidden_layers=6),
     "smollm3": case("smollm3", no_rope_layer_interval=4, num_hidden_layers=4),
@@ -60,15 +63,21 @@ IDS = np.random.default_rng(0).integers(256, size=60).tolist()
 
 
 @pytest.fixture(scope="module")
-def converted(source, tmp_path_factory):
+def converted(source, checkpoint, tmp_path_factory):
     folder = tmp_path_factory.mktemp("families")
+    rows = {"vocab_size_per_layer_input": json.loads((checkpoint / "config.json").read_bytes())["vocab_size"]}
     for name, (architecture, changes) in CASES.items():
-        config = write_checkpoint(folder / name, **changes) / "config.json"
-        if architecture:
-            config.write_text(json.dumps(json.loads(config.read_bytes()) | {"architectures": [architecture]}))
+        config = write_checkpoint(folder / name, **changes | rows) / "config.json"
+        # The converter asks every Granite 4 for its Mamba heads, even one without such layers.
+        more = {"mamba_n_heads": 4} | ({"architectures": [architecture]} if architecture else {})
+        config.write_text(json.dumps(json.loads(config.read_bytes()) | more))
     script = Path(__file__).with_name("convert.py")
     subprocess.run([sys.executable, script, source, *(folder / name for name in CASES)], check=True)
     return folder
+
+
+def tolerance(name):
+    return 0.03 if name.startswith("gemma") else 0.001  # llama.cpp looks GELU up in a table of float16.
 
 
 def logprobs(model, backend):
@@ -85,27 +94,15 @@ def test_it_is_its_checkpoint(converted, name):
 @pytest.mark.parametrize("name", CASES)
 def test_llama_cpp_agrees(converted, name):
     file = converted / f"{name}.gguf"
-    limit = 0.05 if name.startswith("gemma") else 0.005  # It looks GELU up in a table of float16.
-    assert np.abs(logprobs(file, "llamacpp") - logprobs(file, "reference")).max() < limit
+    assert np.abs(logprobs(file, "llamacpp") - logprobs(file, "reference")).max() < tolerance(name)
 
 
-@pytest.mark.parametrize("name", ["gemma3", "granite4-hybrid", "qwen3.5", "lfm2", "lfm3"])
+@pytest.mark.parametrize("name", ["gemma4", "granite4-hybrid", "qwen3.5", "lfm2", "lfm3"])
 def test_llama_cpp_forks_and_goes_back(converted, name):
-    def chat(engine, *contents):
-        session = engine.create_session()
-        for index, content in enumerate(contents):
-            session.add_message(("user", "assistant")[index % 2], content)
-        return session
-
-    def replies(backend, **settings):
-        with infermux.load(converted / f"{name}.gguf", backend=backend, **settings) as engine:
-            first = chat(engine, "Hello world, the ferry to the island")
-            found = [first.predict(max_new_tokens=20).token_ids]
-            clone = first.clone()
-            for session, question in ((clone, "the north light"), (first, "the winter stone")):
-                session.add_message("user", question)
-                found += [x.token_ids for x in session.predict(max_new_tokens=20, num_responses=2).candidates]
-            other = chat(engine, "Hello world, the ferry to the island", "stone", "light")
-            return [*found, other.predict(max_new_tokens=20).token_ids]
-
-    assert replies("llamacpp") == replies("llamacpp", num_draft_tokens=4) == replies("reference")
+    """The conformance suite's checks, on the models that the plugin cannot write for it."""
+    engine = infermux.load(converted / f"{name}.gguf", backend="llamacpp")
+    with closing(Variant(engine, converted / name, tolerance=tolerance(name))) as variant:
+        assert bool(variant.info.state_bytes) == (name != "gemma4")
+        checks.check_plain(variant)
+        checks.check_snapshots(variant)
+        checks.check_random_calls(variant, 40)

@@ -1,5 +1,11 @@
 """What the conformance suite does not ask of the llamacpp backend."""
 
+import json
+import re
+import subprocess
+import sys
+import urllib.request
+
 import gguf
 import numpy as np
 import pytest
@@ -52,10 +58,10 @@ def write_mamba(vocabulary_file, path):
 
 
 def test_auto_picks_it_only_for_what_is_not_converted(gguf_file, tmp_path):
-    with infermux.load(gguf_file) as engine:
+    with infermux.load(gguf_file, weights="float32") as engine:
         assert engine.info.backend != "llamacpp"
     with infermux.load(write_mamba(gguf_file, tmp_path / "mamba.gguf")) as engine:
-        assert (engine.info.backend, "cannot convert" in engine.info.reason) == ("llamacpp", True)
+        assert (engine.info.backend, "architecture is 'mamba'" in engine.info.reason) == ("llamacpp", True)
         both = reply(engine, "Hello world", max_new_tokens=12, ignore_eos=True, num_responses=2).candidates
         alone = reply(engine, "Hello world", max_new_tokens=12, ignore_eos=True)
         assert [candidate.token_ids for candidate in both] == [alone.token_ids] * 2
@@ -127,3 +133,28 @@ def test_a_gpu_that_the_build_lacks_says_how_to_get_it(gguf_file):
     with pytest.raises(infermux.DeviceUnavailableError, match="GGML_SYCL=ON"):
         infermux.load(gguf_file, backend="llamacpp", device="sycl")
     assert list(map(device_name, ["CUDA1", "MTL0", "Vulkan10"])) == ["cuda:1", "metal:0", "vulkan:10"]
+
+
+def test_bench_and_compare(gguf_file, cli):
+    flags = ["-m", gguf_file, "--threads", "1", "--backends"]
+    small = ["--prompt-tokens", "8", "--new-tokens", "3", "--rounds", "1", "--json"]
+    [result] = json.loads(cli("bench", *flags, "llamacpp", *small).stdout)["results"]
+    assert result["backend"] == "llamacpp"
+    compared = cli("compare", "Hello", "--max-new-tokens", "6", *flags, "llamacpp,reference")
+    assert "All 6 tokens are the same" in compared.stdout
+
+
+def test_serve(gguf_file):
+    flags = ["-m", gguf_file, "--backend", "llamacpp", "--threads", "1", "--name", "tiny", "--port", "0"]
+    command = [sys.executable, "-u", "-m", "infermux", "serve", *flags]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as server:
+        try:
+            url = next(
+                match[1] for line in server.stdout if (match := re.search(r" on (http://\S+/v1)", line))
+            )
+            body = json.dumps({"model": "tiny", "prompt": "[other end]"}).encode()
+            request = urllib.request.Request(f"{url}/completions", body, {"Content-Type": "application/json"})
+            with urllib.request.urlopen(request, timeout=120) as response:
+                assert json.load(response)["choices"][0]["text"] == "bye"
+        finally:
+            server.terminate()
