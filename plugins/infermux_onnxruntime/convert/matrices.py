@@ -57,9 +57,13 @@ class Recipe:
         return to_float16(weights) if self.weights == "float16" else weights
 
 
-def quantized_parts(weights: Floats, bits: int, block_size: int, recipe: Recipe) -> list[NDArray[Any]]:
+def quantized_parts(
+    weights: Floats, bits: int, block_size: int, recipe: Recipe, sample: Floats | None = None
+) -> list[NDArray[Any]]:
     """The codes, the scales and any zero points, as `MatMulNBits` and `QMoE` take them."""
-    quantized = (quantize_int8 if bits == 8 else quantize_int4)(weights, block_size)
+    quantized = (
+        quantize_int8(weights, block_size) if bits == 8 else quantize_int4(weights, block_size, sample)
+    )
     # Without zero points, the operators read bytes around 128.
     codes = quantized.values.view(np.uint8) ^ 0x80 if bits == 8 else pack_nibbles(quantized.values)
     zero_points = [] if quantized.zero_points is None else [pack_nibbles(quantized.zero_points)]
@@ -99,8 +103,13 @@ class QuantizedMatrix:
         self._recipe = recipe
         self._inputs = matrix.shape[1]
         bits = 8 if matrix.sensitive or is_vocabulary else recipe.bits
-        # Beside the error of 4 bits, that of large blocks in 8 bits does not count.
-        tolerant = is_vocabulary or (bits == 8 if recipe.weights == "int4" else not matrix.sensitive)
+        sample = matrix.sample_inputs() if bits == 4 and matrix.sample_inputs else None
+        if recipe.weights == "int4":
+            # Beside the error of 4 bits, that of large blocks in 8 bits does not count. Calibration pays
+            # for large blocks in the oblong matrices, which hold most of the weights.
+            tolerant = bits == 8 or (sample is not None and max(matrix.shape) >= 2 * min(matrix.shape))
+        else:
+            tolerant = is_vocabulary or not matrix.sensitive
         large = (
             (tolerant or recipe.is_spread)
             and recipe.activations == "int8"
@@ -127,7 +136,9 @@ class QuantizedMatrix:
             self._rotation_size = _SMALL_ROTATION
             weights = (weights.reshape(-1, _SMALL_ROTATION) @ hadamard(_SMALL_ROTATION)).reshape(matrix.shape)
         self._rotation = graph.constant(hadamard(self._rotation_size)) if self._rotation_size else None
-        self._parts = list(map(graph.constant, quantized_parts(weights, bits, self._block_size, recipe)))
+        self._parts = list(
+            map(graph.constant, quantized_parts(weights, bits, self._block_size, recipe, sample))
+        )
 
     def multiply(self, x: ir.Value) -> ir.Value:
         graph = self._graph
