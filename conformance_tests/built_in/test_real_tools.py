@@ -1,4 +1,4 @@
-"""Tool calls by real models."""
+"""Real models complete a tool call, and answer from its result."""
 
 import infermux
 
@@ -14,22 +14,21 @@ WEATHER = {
 }
 
 
-def called(engine, **request):
+def call_and_answer(engine, **request):
     session = engine.create_session(tools=[WEATHER], temperature=0)
     session.add_message("user", "What is the weather in Oslo?")
     (call,) = session.predict(max_new_tokens=60, **request).tool_calls
     assert (call.name, call.arguments) == ("get_weather", {"city": "Oslo"})
-    return session, call
+    session.add_message("tool", '{"temperature": 17, "sky": "rain"}', tool_call_id=call.id)
+    answer = session.predict(max_new_tokens=24)
+    assert ("17" in answer.text, answer.tool_calls) == (True, []), answer.text
 
 
 def test_a_model_that_was_trained_for_tools():
     with infermux.load("ibm-granite/granite-4.0-350m", **SETTINGS) as engine:
-        session, call = called(engine)
-        session.add_message("tool", '{"temperature": 17, "sky": "rain"}', tool_call_id=call.id)
-        answer = session.predict(max_new_tokens=60)
-    assert ("17" in answer.text, answer.tool_calls) == (True, []), answer.text
+        call_and_answer(engine)
 
 
 def test_a_model_whose_template_has_no_tools():
     with infermux.load("HuggingFaceTB/SmolLM2-360M-Instruct", **SETTINGS) as engine:
-        called(engine, tool_choice="required")
+        call_and_answer(engine, tool_choice="required")

@@ -121,7 +121,7 @@ class Dialect:
         if shows_tools and "tool_calls" in self._renderer.source and not any(texts.values()):
             return Calling(formats=(), habits=self.habits, needs_description=False)  # It fails on any call.
         known = next((one.calls for one in self._known if one.calls), ())
-        habits = attrs.evolve(self.habits, calls_in_text=(known or [HERMES])[0])
+        habits = attrs.evolve(self.habits, calls_in_text=(known or [HERMES])[0], results_in_words=not known)
         habits = attrs.evolve(habits, results_as_user=not (known and self._shows_results(habits)))
         formats = (known or (HERMES,)) if self._shows_results(habits, with_tools=bool(known)) else ()
         return Calling(

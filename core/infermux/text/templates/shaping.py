@@ -31,6 +31,8 @@ class Habits:
     #: Set where it writes no calls, and so gets them in the text.
     calls_in_text: CallFormat | None = None
     results_as_user: bool = False
+    #: For a model that knows no tools, which repeats its call after a result in tags.
+    results_in_words: bool = False
     thoughts_as_part: bool = False
 
 
@@ -38,7 +40,9 @@ def turns_of(messages: Sequence[Message], habits: Habits) -> list[Turn]:
     if habits.results_as_user:
         runs = itertools.groupby(messages, lambda message: message.role == "tool")
         messages = [
-            one for are_results, run in runs for one in ([_as_user(list(run))] if are_results else run)
+            one
+            for are_results, run in runs
+            for one in ([_as_user(list(run), habits)] if are_results else run)
         ]
     return [_turn(fitted, habits) for message in messages for fitted in _fitted(message, habits)]
 
@@ -89,9 +93,15 @@ def _joined(messages: Sequence[Message], between: str = "\n\n") -> Message:
     )
 
 
-def _as_user(results: Sequence[Message]) -> Message:
-    wrapped = [("<tool_response>\n", *result.parts, "\n</tool_response>") for result in results]
-    return _joined([Message(role="user", content=parts) for parts in wrapped], "\n")
+def _as_user(results: Sequence[Message], habits: Habits) -> Message:
+    if habits.results_in_words:
+        lines = [
+            *(("The tool returned: ", *result.parts) for result in results),
+            ("Now answer in plain words.",),
+        ]
+    else:
+        lines = [("<tool_response>\n", *result.parts, "\n</tool_response>") for result in results]
+    return _joined([Message(role="user", content=parts) for parts in lines], "\n")
 
 
 def _fitted(message: Message, habits: Habits) -> list[Message]:
