@@ -35,7 +35,7 @@ def write_gguf(
     _add_vocabulary(writer, checkpoint, config, pre_tokenizer)
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    tensors = safe_open(checkpoint / "model.safetensors", "numpy")
+    tensors: Any = safe_open(checkpoint / "model.safetensors", "numpy")
     for name in tensors.keys():  # noqa: SIM118 - It is no mapping.
         values = tensors.get_tensor(name).astype(np.float32)
         if name.split(".")[-2] in ("q_proj", "k_proj"):  # llama.cpp rotates neighbours, not halves.

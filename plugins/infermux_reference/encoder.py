@@ -17,8 +17,9 @@ from infermux.plugin import (
     read_encoder,
     require_handled,
 )
+from infermux_reference.context import Context
 from infermux_reference.functions import normalize
-from infermux_reference.operations import Context, NumpyOperations
+from infermux_reference.operations import NumpyOperations
 
 
 @attrs.frozen(kw_only=True)

@@ -28,7 +28,8 @@ class Mixture:
         if not isinstance(function := self._experts.function, ClampedGate):
             return FUNCTIONS[function](gate) * up
         gate = np.minimum(gate, function.limit)
-        return gate * sigmoid(function.slope * gate) * (up.clip(-function.limit, function.limit) + 1)
+        up = up.clip(-function.limit, function.limit)
+        return np.asarray(gate * sigmoid(function.slope * gate) * (up + 1))
 
     def _times(self, x: Floats, linear: Linear) -> Floats:
         y: Floats = x @ self._load(linear.weight).T

@@ -61,7 +61,7 @@ def load_as_for_a_gpu(load, tmp_path, monkeypatch):
     ("config", "weights"),
     [
         (FAMILIES["gemma3"] | {"sliding_window": 64}, "float32"),
-        (FAMILIES["phi4"], "float32"),
+        (FAMILIES["phi4"] | {"sliding_window": 64}, "float32"),
         ({"attention_bias": True, "tie_word_embeddings": True}, "int4"),
     ],
     ids=["gemma3", "partial rotation", "llama"],

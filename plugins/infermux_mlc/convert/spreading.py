@@ -27,7 +27,7 @@ def pack_spread(weights: Floats, panels: Panels, sample: Floats | None = None) -
     inputs = weights.shape[1]
     width = panels.stretches(inputs) * panels.stretch
     # Without random signs, inputs that are mostly positive would gather in one place.
-    gains = np.random.default_rng(0).choice(np.float32([-1, 1]), width)
+    gains = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), width)
     if sample is not None:
         gains[:inputs] *= _balance(weights, sample)
     codes = np.empty((len(weights), width), np.uint8)
@@ -72,7 +72,7 @@ def _round_to_4(runs: Floats, feedback: ErrorFeedback) -> tuple[Bytes, Floats]:
         codes[:, columns] = nearest = _NEAREST.take(
             np.clip(block * (2 / step) + 128, 0, 255).astype(np.uint8)
         )
-        return _LEVELS.take(nearest) * step
+        return np.asarray(_LEVELS.take(nearest) * step)
 
     feedback.round(runs.reshape(codes.shape), round_block)
     return codes, steps
@@ -80,7 +80,8 @@ def _round_to_4(runs: Floats, feedback: ErrorFeedback) -> tuple[Bytes, Floats]:
 
 def _bfloat16(steps: Floats) -> Floats:
     """Rounded up, so that no code outgrows its range."""
-    return ((np.maximum(steps, np.float32(1e-30)).view(np.uint32) + 0xFFFF) & 0xFFFF0000).view(np.float32)
+    bits = np.maximum(steps, np.float32(1e-30)).view(np.uint32)
+    return np.asarray(((bits + 0xFFFF) & 0xFFFF0000).view(np.float32))
 
 
 @functools.cache

@@ -72,11 +72,13 @@ class Snapshot(NamedTuple):
 
 
 class CpuCache(Cache):
-    def __init__(self, groups: Sequence[PageList], state_bytes: int, parameters: Parameters) -> None:
-        self.length, self.parameters, self._groups = 0, parameters, list(groups)
+    def __init__(
+        self, groups: Sequence[PageList], state_bytes: int, parameters: Parameters, length: int = 0
+    ) -> None:
+        self.length, self.parameters, self._groups = length, parameters, list(groups)
         (self._state,) = allocate([state_bytes])
         self.state_address = address_of(self._state)
-        self._list_pages(0)
+        self._list_pages(length)
 
     @property
     def min_length(self) -> int:
@@ -98,9 +100,9 @@ class CpuCache(Cache):
             group.slide(self.length)
 
     def fork(self) -> Self:
-        other = type(self)([group.share() for group in self._groups], len(self._state), self.parameters)
-        other.length, other._state[:] = self.length, self._state
-        other._list_pages(self.length)
+        groups = [group.share() for group in self._groups]
+        other = type(self)(groups, len(self._state), self.parameters, self.length)
+        other._state[:] = self._state
         return other
 
     def truncate(self, length: int) -> int:

@@ -41,9 +41,8 @@ class CpuDecoder(Decoder[CpuCache]):
         self._program, self._machine = program, Machine(plan, library, request.threads)
         self._weights = {**load_weights(program, folder.records), **adapter_weights(program, None)}
         self._plain = Parameters(self._weights)
-        self._parameters = WeakValueDictionary[tuple[str | None, bool], Parameters](
-            {(None, False): self._plain}
-        )
+        self._parameters = WeakValueDictionary[tuple[str | None, bool], Parameters]()
+        self._parameters[None, False] = self._plain
         self._most_slices = min(MOST_SLICES, -(-_ATTENTION_TASKS // max(program.heads.keys, 1)))
         self._pools = [PagePool(group.page_bytes) for group in plan.page_groups]
         # A ring is counted whole for each session, so it only pays well below the longest that one may be.

@@ -35,7 +35,7 @@ class CpuLibrary:
 
 def is_cpu_library(module: Any) -> bool:
     """The others have MLC's model-library interface."""
-    return bool(module.implements_function("description"))
+    return hasattr(module, "description")  # LLVM's text does not list its functions, so ask for one.
 
 
 def read_cpu_library(path: Path, module: Any, device: Device) -> CpuLibrary:

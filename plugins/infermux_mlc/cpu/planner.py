@@ -78,8 +78,8 @@ class _Planner:
             case "convolution" | "delta_rule" | "selective_scan":
                 self._add_recurrence(node, *inputs, name, out)
             case "columns":
-                columns = ("columns", node.width, *node.input_widths, *(node.sizes or node.input_widths))
-                schedule.for_each_row(rows, columns, *inputs, node.start, out)
+                widths = (*node.input_widths, *(node.sizes or node.input_widths))
+                schedule.for_each_row(rows, ("columns", node.width, *widths), *inputs, node.start, out)
             case "scale":
                 bits = int(np.float32(node.scale).view(np.int32))
                 schedule.for_each_row(rows, ("scale", node.width), *inputs, bits, out)

@@ -75,7 +75,7 @@ class SelfAttentionWriter(AttentionWriter):
         self, rows: tuple[ir.Value, ir.Value], columns: tuple[ir.Value, ir.Value], attention: SelfAttention
     ) -> ir.Value:
         """`[1, heads or 1, queries, keys]`, looked up by each key's distance from its query."""
-        graph, table = self._graph, attention.bias_by_distance(_HIDDEN)
+        graph, table = self._graph, attention.bias_by_distance(float(_HIDDEN))
         reach = table.shape[1] // 2
         queries, keys = (
             graph.op("Range", *(graph.op("Squeeze", edge) for edge in span), graph.integers(1))

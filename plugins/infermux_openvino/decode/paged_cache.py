@@ -91,7 +91,8 @@ class State:
 class Snapshot:
     def __init__(self, rings: list[Pages], states: list[State]) -> None:
         self.rings, self.states = rings, states
-        for part in (*rings, *states):
+        parts: list[Pages | State] = [*rings, *states]
+        for part in parts:
             weakref.finalize(self, part.close)
 
 

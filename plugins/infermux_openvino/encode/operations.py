@@ -49,7 +49,7 @@ class _SelfAttentionLayers(AttentionLayers):
         ).output(0)
 
     def _bias_of(self, attention: SelfAttention) -> ov.Node:
-        table = attention.bias_by_distance(_HIDDEN)
+        table = attention.bias_by_distance(float(_HIDDEN))
         if not table.any():
             return self._padding
         if (key := table.tobytes()) not in self._by_table:

@@ -4,7 +4,7 @@ import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import attrs
@@ -51,7 +51,7 @@ class Batcher:
         self._thread = ThreadPoolExecutor(1, "infermux-encoder")
         self.encoder = encoder
 
-    def run(self, texts: Sequence[Tokens], pool: Callable[[Floats], Floats]) -> Iterator[Part]:
+    def run(self, texts: Sequence[Tokens], pool: Callable[[Floats], Floats]) -> Generator[Part, None, None]:
         """`pool` of each text's rows, as they are ready. Closing the iterator drops the texts that remain."""
         call = _Call(texts, pool, sorted(range(len(texts)), key=lambda index: len(texts[index].ids)))
         try:

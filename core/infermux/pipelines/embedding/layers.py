@@ -21,7 +21,7 @@ def sigmoid(x: Floats) -> Floats:
 
 FUNCTIONS: dict[Function, Layer] = {
     "gelu": lambda x: x * (1 + _erf(x * math.sqrt(0.5))) / 2,
-    "gelu_tanh": lambda x: x * sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)),
+    "gelu_tanh": lambda x: x * sigmoid(np.asarray(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))),
     "relu": lambda x: x.clip(min=0),
     "sigmoid": sigmoid,
     "silu": lambda x: x * sigmoid(x),

@@ -1,6 +1,7 @@
 """Scores how well each document answers a query, by reading the two together."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import attrs
 import numpy as np
@@ -93,7 +94,7 @@ class Reranker(EncoderPipeline):
             raise ModelError(
                 f"{self.model} is an export of a language model. To rerank, load its checkpoint."
             )
-        tokens = {
+        tokens: dict[str, Any] = {
             "true_token_id": tokenizer.token_to_id("yes"),
             "false_token_id": tokenizer.token_to_id("no"),
         }

@@ -105,7 +105,7 @@ def _probe(tokenizer: tokenizers.Tokenizer, parts: int) -> tokenizers.Encoding:
     encodings = [tokenizer.encode("", add_special_tokens=False) for _ in range(parts)]
     for encoding in encodings:
         encoding.pad(1, pad_id=_PLACEHOLDER)
-    return tokenizer.post_process(*encodings)
+    return tokenizer.post_process(encodings[0], encodings[1] if parts > 1 else None)
 
 
 def _special_runs(probe: tokenizers.Encoding) -> list[list[int]]:

@@ -50,11 +50,11 @@ def attention(task: Task, queries: int, keys: int, size: int) -> None:
         first, last = (ir.let(first + ir.split((last - first) * (part + n), slices)[0]) for n in range(2))
         with ir.loop(last - first) as number:
             page = ir.let(first + number)
-            heads = [pages.head(ir.smaller(page + n, last - 1), key_head) for n in range(2)]
+            this, following = (pages.head(ir.smaller(page + n, last - 1), key_head) for n in range(2))
             short = math.ceil(group / math.ceil(group / _TALL))
             for height, applies in ((short, rows == 1), (_TALL, rows > 1)):
                 with ir.when(applies), ir.loop(ir.count_of(count, height)) as step:
-                    block.add_page(*heads, ir.let(page * PAGE), ir.let(step * height), height)
+                    block.add_page(this, following, ir.let(page * PAGE), ir.let(step * height), height)
         with ir.loop(count) as query:
             row, head = row_and_head(query)
             with ir.when(slices == 1):

@@ -219,7 +219,9 @@ class Smmla(Sdot):
         if of.rows % 2:
             return super().sums(of)
         pairs = [range(first, first + 2) for first in range(0, of.rows, 2)]
-        initial = [tirx.Shuffle([of.bias(row, 0) for row in pair], [0, 0, 1, 1]) for pair in pairs]
+        initial = [
+            tirx.Shuffle([ir.splat(of.bias(row, 0), 2) for row in pair], [0, 1, 2, 3]) for pair in pairs
+        ]
         sums = [[Register(x) for _ in range(2 * of.vectors)] for x in initial]
         with _steps(of) as step:
             inputs = [

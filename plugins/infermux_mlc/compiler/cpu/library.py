@@ -23,7 +23,7 @@ _LLVM_OPTIONS = {"opt-level": 1}
 
 def build(job: CpuJob, stage_done: Callable[[], object] = lambda: None) -> Any:
     features, target = job.target.cpu_features, tvm.target.Target(job.target.host | _LLVM_OPTIONS)
-    tuning = Tuning(features=features, activations=job.activations, cache_type=job.cache_type)
+    tuning = Tuning(features=frozenset(features), activations=job.activations, cache_type=job.cache_type)
     functions = {
         tvm.ir.GlobalVar(f"{kernel[0]}_{number}"): _kernel(kernel, tuning)
         for number, kernel in enumerate(job.kernels)

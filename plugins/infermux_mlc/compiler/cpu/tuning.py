@@ -6,7 +6,7 @@ import attrs
 @attrs.frozen(kw_only=True)
 class Tuning:
     #: In LLVM's names.
-    features: frozenset[str] = attrs.field(converter=frozenset)
+    features: frozenset[str]
     #: The type of the matrix products' inputs, and of the KV cache.
     activations: str = "float32"
     cache_type: str = "float32"
