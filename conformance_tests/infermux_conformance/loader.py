@@ -4,6 +4,8 @@ import tempfile
 from pathlib import Path
 
 import infermux
+from infermux.contract.files import read_json
+from infermux.loading.registry import states_more
 from infermux.plugin import DecoderEngine
 from infermux_conformance import variants
 
@@ -21,7 +23,7 @@ class Unconverted(Exception):
 class Loader:
     def __init__(self, backend, settings, folder, *, converts=True):
         self._backend, self.settings, self._folder, self._converts = backend, settings, folder, converts
-        self._prepared = {}
+        self._prepared, self._other_families = {}, set()
 
     def new_folder(self):
         return Path(tempfile.mkdtemp(dir=self._folder))
@@ -41,6 +43,8 @@ class Loader:
                 )
             except (*_TYPED, NotImplementedError) as error:
                 raise Unconverted(f"prepare_test_model does not convert the model: {error}") from error
+            if read_json(checkpoint / "config.json")["model_type"] != "llama":
+                self._other_families.add(self._prepared[key][1])
         return self._prepared[key]
 
     def engine(self, model, **settings):
@@ -49,6 +53,9 @@ class Loader:
         except _TYPED as error:
             # That is how the toolkit words an exception that the backend let slip.
             if error.__cause__ and f"backend cannot load {model}" in str(error):
+                if model in self._other_families and not states_more(self._backend):
+                    # Version 1.0 of the plugin API gave no way to say which families a backend runs.
+                    raise Unconverted(f"the backend fails to load this family: {error}") from error
                 raise
             raise Refused(f"the backend refuses the model: {error}") from error
 
