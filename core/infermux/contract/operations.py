@@ -79,6 +79,8 @@ class Matrix:
     #: The rows that it multiplies on a sample text, `[tokens, inputs]`, which show whose errors matter most.
     #: They are computed when asked for, a layer at a time, so ask while the matrix is being built.
     sample_inputs: Callable[[], Floats] | None = None
+    #: The same on the text's first few tokens: quick, and enough to show which inputs are large.
+    brief_inputs: Callable[[], Floats] | None = None
 
 
 @attrs.frozen(kw_only=True)

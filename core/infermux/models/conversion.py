@@ -74,8 +74,9 @@ def read_architecture(request: LoadRequest, stage: str = "load") -> Architecture
     if tokenizer is None or eager_operations is None:
         return GraphArchitecture(graph.logits, weights, graph.max_positions)
 
-    def calibrate() -> Operations[Floats]:
-        return eager_operations(sample_tokens(tokenizer, graph.logits.width, graph.max_positions))
+    def calibrate(count: int) -> Operations[Floats]:
+        first, count = model.read_json("config.json").get("bos_token_id"), min(count, graph.max_positions)
+        return eager_operations(sample_tokens(tokenizer, first, graph.logits.width, count))
 
     return GraphArchitecture(graph.logits, weights, graph.max_positions, calibrate)
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from infermux.plugin import Matrix
+from infermux.plugin import Floats, Matrix
 from infermux_mlc.convert.panels import pack_blocks, pack_floats, round_to_blocks
 from infermux_mlc.convert.parts import pack
 from infermux_mlc.convert.spreading import pack_spread
@@ -52,11 +52,16 @@ class Matrices:
                 table[start // PANEL :][: len(band)] = band
             return {"panels": table, "factors": factors}
         if panels.is_spread:
-            inputs = matrix.sample_inputs() if matrix.sample_inputs and panels.bits == 4 else None
+            inputs = self._sample(matrix)
             packed, factors = pack_spread(matrix.load(), panels, inputs)
             return {"panels": packed, "factors": factors}
         blocks = matrix.blocks.load() if matrix.blocks else round_to_blocks(matrix.load())
         return {"panels": pack_blocks(blocks, panels)}
+
+    def _sample(self, matrix: Matrix) -> Floats | None:
+        """One run of the model serves all matrices. A quantised file is not worth dequantising twice."""
+        sample = matrix.sample_inputs if self._weights == "int4" else matrix.brief_inputs
+        return sample() if sample and not matrix.blocks else None
 
 
 def _kind(matrix: Matrix, weights: Format) -> Kind:

@@ -23,7 +23,7 @@ _NEAREST = np.abs(np.arange(-63.75, 64, 0.5)[:, None] - _LEVELS).argmin(axis=1).
 
 
 def pack_spread(weights: Floats, panels: Panels, sample: Floats | None = None) -> tuple[Bytes, Floats]:
-    """The matrix, and the factors for its inputs. 4 bits need a `sample` of those."""
+    """The matrix, and the factors for its inputs. A `sample` of those helps 8 bits, and 4 need one."""
     inputs = weights.shape[1]
     width = panels.stretches(inputs) * panels.stretch
     # Without random signs, inputs that are mostly positive would gather in one place.
@@ -32,7 +32,9 @@ def pack_spread(weights: Floats, panels: Panels, sample: Floats | None = None) -
         gains[:inputs] *= _balance(weights, sample)
     codes = np.empty((len(weights), width), np.uint8)
     scales = np.empty((len(weights), width // panels.stretch), np.float32)
-    feedback = None if sample is None else ErrorFeedback(_spread(sample, 1 / gains, panels), _FEEDBACK_BLOCK)
+    feedback = None
+    if sample is not None and panels.bits == 4:
+        feedback = ErrorFeedback(_spread(sample, 1 / gains, panels), _FEEDBACK_BLOCK)
     for rows in bands(weights if feedback is None else weights[:, :_FEEDBACK_WIDTH]):
         runs = _spread(weights[rows], gains, panels).reshape(*scales[rows].shape, -1)
         codes[rows], scales[rows] = _round_to_8(runs) if feedback is None else _round_to_4(runs, feedback)

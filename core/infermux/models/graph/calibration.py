@@ -10,16 +10,19 @@ from infermux.contract.model.graph import Value
 from infermux.contract.protocols import Floats
 
 # The text mixes prose, code, a chat, sums and a few languages. A small vocabulary makes more tokens of it.
-_MOST_TOKENS = 768
+SAMPLE_TOKENS, BRIEF_TOKENS = 768, 96
 
 #: Gives a value from its inputs.
 Compute = Callable[[Value, list[Floats]], Floats]
 
 
-def sample_tokens(tokenizer: Path, vocab_size: int, max_positions: int) -> list[int]:
+def sample_tokens(tokenizer: Path, first_token: object, vocab_size: int, count: int) -> list[int]:
+    """Prompts start with the model's `first_token`, if it has one, and its activations are unlike others'."""
     text = files(__package__).joinpath("calibration.txt").read_text(encoding="utf-8")
     tokens = Tokenizer.from_file(str(tokenizer)).encode(text).ids
-    return [token for token in tokens if token < vocab_size][: min(_MOST_TOKENS, max_positions)]
+    if isinstance(first_token, int) and tokens[:1] != [first_token]:
+        tokens.insert(0, first_token)
+    return [token for token in tokens if 0 <= token < vocab_size][:count]
 
 
 class SampleRun:

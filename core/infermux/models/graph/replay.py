@@ -14,7 +14,7 @@ from infermux.contract.model.graph import Rope, Value
 from infermux.contract.model.recurrent_layers import Recurrent
 from infermux.contract.operations import Activation, Attention, BlockFormat, LayerNorm, Operations
 from infermux.contract.protocols import Floats
-from infermux.models.graph.calibration import Compute, SampleRun
+from infermux.models.graph.calibration import BRIEF_TOKENS, SAMPLE_TOKENS, Compute, SampleRun
 from infermux.models.graph.expert_weights import read_experts
 from infermux.models.graph.recurrent_replay import build_recurrent
 from infermux.models.graph.rows import whole_rows_first
@@ -29,8 +29,8 @@ class GraphArchitecture:
     _logits: Value
     _weights: Weights
     max_positions: int
-    #: Gives operations that compute the sample text's values.
-    _calibrate: Callable[[], Operations[Floats]] | None = None
+    #: Gives operations that compute the values of so many tokens of the sample text.
+    _calibrate: Callable[[int], Operations[Floats]] | None = None
 
     @property
     def vocab_size(self) -> int:
@@ -53,13 +53,18 @@ class GraphArchitecture:
             for kind in (graph.Attend, Recurrent)
             for number, value in enumerate(x for x in order if isinstance(x.operation, kind))
         }
-        sample = SampleRun(order, partial(self._start_sample, layers))
+        sample, brief = (
+            SampleRun(order, partial(self._start_sample, layers, n)) for n in (SAMPLE_TOKENS, BRIEF_TOKENS)
+        )
         for value in order:
             inputs = [built[x] for x in value.inputs]
             if isinstance(value.operation, graph.Project):
                 linear = self._weights.linear(value.operation)
-                sample_inputs = partial(sample.input_of, value) if self._calibrate else None
-                weight = attrs.evolve(linear.weight, sample_inputs=sample_inputs)
+                weight = attrs.evolve(
+                    linear.weight,
+                    sample_inputs=partial(sample.input_of, value) if self._calibrate else None,
+                    brief_inputs=partial(brief.input_of, value) if self._calibrate else None,
+                )
                 built[value] = more.linear(inputs[0], attrs.evolve(linear, weight=weight))
             else:
                 built[value] = self._build(value, inputs, more, layers)
@@ -69,9 +74,9 @@ class GraphArchitecture:
         logits = spread_stream(self._logits)
         return attrs.evolve(self, logits=logits) if logits else None
 
-    def _start_sample(self, layers: Mapping[Value, int]) -> Compute:
+    def _start_sample(self, layers: Mapping[Value, int], tokens: int) -> Compute:
         assert self._calibrate
-        operations = cast(AllOperations[Floats], self._calibrate())
+        operations = cast(AllOperations[Floats], self._calibrate(tokens))
         return lambda value, inputs: self._build(value, inputs, operations, layers)
 
     def _build(self, value: Value, inputs: list[T], to: AllOperations[T], layers: Mapping[Value, int]) -> T:
