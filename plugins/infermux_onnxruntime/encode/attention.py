@@ -61,15 +61,32 @@ class SelfAttentionWriter(AttentionWriter):
             for x, span in ((queries, rows), (keys, columns), (values, columns))
         ]
         has_bias = attention.window or attention.is_causal or attention.distance_bias is not None
-        more = [None, None, self._bias(rows, columns, attention)] if has_bias else []
+        bias = self._bias(rows, columns, attention) if has_bias else None
+        if self._recipe.on_gpu:
+            return self._attend_unfused(parts, bias, attention)
         return graph.op(
             "MultiHeadAttention",
             *parts,
-            *more,
+            *([None, None, bias] if has_bias else []),
             domain=MICROSOFT,
             num_heads=attention.heads,
             scale=float(attention.scale),
         )
+
+    def _attend_unfused(
+        self, parts: list[ir.Value], bias: ir.Value | None, attention: SelfAttention
+    ) -> ir.Value:
+        """On a software driver, WebGPU's fused operator is wrong for all but short texts."""
+        graph, by_head = self._graph, self._graph.integers([0, 0, attention.heads, attention.head_size])
+        queries, keys, values = (
+            graph.op("Transpose", graph.op("Reshape", x, by_head), perm=order)
+            for x, order in zip(parts, ([0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3]), strict=True)
+        )
+        scale = graph.constant(self._recipe.floats(np.array([attention.scale], np.float32)))
+        scores = graph.op("MatMul", graph.op("Mul", queries, scale), keys)
+        shares = graph.op("Softmax", scores if bias is None else graph.op("Add", scores, bias), axis=-1)
+        mixed = graph.op("Transpose", graph.op("MatMul", shares, values), perm=[0, 2, 1, 3])
+        return graph.op("Reshape", mixed, graph.integers([0, 0, attention.heads * attention.head_size]))
 
     def _bias(
         self, rows: tuple[ir.Value, ir.Value], columns: tuple[ir.Value, ir.Value], attention: SelfAttention
