@@ -13,14 +13,19 @@ from infermux.contract.protocols import Floats
 _DIRECTIONS = 256
 # The weight of a column's own error, against a typical input's. It stands for all other texts.
 _DAMPING = 0.7
+# How much more the first token counts. All others attend to it, and it is much the same in every text.
+_FIRST_TOKEN = 16
 
 
 class ErrorFeedback:
+    """Rounds a matrix so that its products with inputs like the sample's change least."""
+
     def __init__(self, sample: Floats, block: int) -> None:
         """`sample` is `[tokens, inputs]`, and `block` divides its width."""
-        # Every token counts alike: the first has inputs hundreds of times the others'.
+        # Relative errors are what counts, and the first token has inputs hundreds of times the others'.
         sample = sample / np.maximum(np.linalg.norm(sample, axis=1, keepdims=True), 1e-20)
         sample /= np.sqrt(_DAMPING * np.median(np.einsum("ij,ij->j", sample, sample)) + 1e-6)
+        sample[0] *= _FIRST_TOKEN
         main = np.linalg.eigh(sample @ sample.T).eigenvectors[:, -_DIRECTIONS:].T @ sample
         self._columns = [slice(start, start + block) for start in range(0, sample.shape[1], block)]
         self._inputs = [np.ascontiguousarray(main[:, columns].T) for columns in self._columns]

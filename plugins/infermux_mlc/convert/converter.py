@@ -45,7 +45,7 @@ def record(
 ) -> Program:
     if layout == "gpu" and (lacking := sorted(architecture.operations - DENSE_OPERATIONS)):
         raise _only_on_the_cpu(f"the operations {', '.join(lacking)}")
-    matrices = Matrices(weights, layout, write, in_panels=in_panels)
+    matrices = Matrices(weights, layout, write, in_panels=in_panels, vocab_size=architecture.vocab_size)
     recorder = (CpuRecorder if layout == "cpu" else Recorder)(matrices, write)
     architecture.build(recorder)
     if layout == "gpu" and any(node.heads for node in recorder.nodes):

@@ -15,26 +15,37 @@ from infermux_mlc.format.program import Format, Layout, Packing
 
 Write = Callable[[str, NDArray[Any]], None]
 _TABLE_ROWS = 16 * PANEL
+# From this width on, calibration leaves a layer's matrix exact enough at 4 bits, even a sensitive one.
+_WIDE = 2048
 
 
 class Matrices:
     """Without `in_panels`, a CPU's matrices are stored as the first release's libraries take them."""
 
-    def __init__(self, weights: Format, layout: Layout, write: Write, *, in_panels: bool) -> None:
+    def __init__(
+        self, weights: Format, layout: Layout, write: Write, *, in_panels: bool, vocab_size: int = 0
+    ) -> None:
         self._weights, self._layout, self._write, self._in_panels = weights, layout, write, in_panels
+        self._vocab_size = vocab_size
         self._packings: dict[str, Packing] = {}
 
     def add(self, matrix: Matrix, name: str | None = None) -> Packing:
         """Tied matrices are written once."""
         name = name or matrix.name
         if name not in self._packings:
-            weights: Format = "int8" if self._weights == "int4" and matrix.sensitive else self._weights
+            weights: Format = (
+                "int8" if self._weights == "int4" and self._needs_8_bits(matrix) else self._weights
+            )
             kind = _kind(matrix, weights) if self._in_panels else None
             packing = Packing(outputs=matrix.shape[0], inputs=matrix.shape[1], format=weights, kind=kind)
             for part, array in self._packed(matrix, packing).items():
                 self._write(f"{name}.{part}", array)
             self._packings[name] = packing
         return self._packings[name]
+
+    def _needs_8_bits(self, matrix: Matrix) -> bool:
+        is_calibrated = self._in_panels and matrix.sample_inputs and matrix.shape[0] != self._vocab_size
+        return matrix.sensitive and not (is_calibrated and min(matrix.shape) >= _WIDE)
 
     def _packed(self, matrix: Matrix, packing: Packing) -> dict[str, NDArray[Any]]:
         if packing.kind is None:
