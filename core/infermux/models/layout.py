@@ -40,7 +40,11 @@ def find_models(
         is_named = is_named or (variant is not None and path.suffix == ".gguf" and has_tag(path, variant))
         if is_named and (name := _format_of(path, files, more_formats)):
             models.append(Found(path, name))
-    return sorted([model for model in models if model.main.parent == wanted] or models)
+    at_the_top = [model for model in models if model.main.parent == wanted]
+    if at_the_top and all(model.format == GGUF for model in at_the_top):
+        # Repositories keep their larger quantisations, which are split, in subfolders.
+        return sorted(model for model in models if model.format == GGUF)
+    return sorted(at_the_top or models)
 
 
 def choose_model(models: Sequence[Found], formats: Sequence[str], name: str) -> Found | None:
