@@ -135,7 +135,7 @@ def test_backends_shows_a_broken_plugin_and_the_choice(cli, checkpoint, tmp_path
     result = json.loads(cli("backends", "--json", env=env).stdout)
     states = {backend["name"]: backend["state"] for backend in result["backends"]}
     assert states.items() >= {"faulty": "broken", "onnxruntime": "ready", "reference": "ready"}.items()
-    assert result["selected"]["backend"] == "onnxruntime"
+    assert result["selected"]["backend"] in ("mlc", "onnxruntime")  # Whichever is faster on this CPU.
     assert "no driver" in result["selected"]["skipped"][0]
     assert "faulty: broken" in cli("backends", env=env).stdout
     assert cli("run", "--raw", "[other end]", env=env).stdout == "bye\n"

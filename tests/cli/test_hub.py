@@ -132,14 +132,14 @@ def test_pull_list_and_rm(hub, tmp_path):
         return json.loads(hub.command("list", "--json").stdout)["models"]
 
     assert listed() == []
-    assert "ready for onnxruntime" in hub.command("pull", "owner/model").stdout
+    backend = hub.command("pull", "owner/model").stdout.partition("ready for ")[2].split()[0]
     hub.requests.clear()
     done = hub.run(env={"HF_HUB_OFFLINE": "1"})
     assert (done.stdout, done.stderr, hub.requests) == ("bye\n", "", [])
     (model,) = listed()
     assert (model["model"], model["kind"]) == ("owner/model", "chat")
     assert model["download_bytes"] == sum(len(hub.files[name]) for name in hub.downloads)
-    assert model["converted_bytes"] > 0 and model["backends"] == ["onnxruntime"]
+    assert model["converted_bytes"] > 0 and model["backends"] == [backend]
     assert "Did you mean 'owner/model'" in hub.command("rm", "owner/modle", fails=True).stderr
     assert "name owner/model." in hub.command("rm", "owner/model:Q4_0", fails=True).stderr
     hub.command("rm", "owner/model")

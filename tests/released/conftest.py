@@ -1,6 +1,7 @@
 """The first release, from the repository's history."""
 
 import io
+import os
 import subprocess
 import tarfile
 from pathlib import Path
@@ -35,6 +36,7 @@ def install(tmp_path_factory):
             points = [f"{point} = {module}" for point, module in modules.items()]
             (info / "entry_points.txt").write_text("\n".join(["[infermux]", *points]))
             patch.syspath_prepend(folder)
+            patch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)  # For their own processes.
             patch.syspath_prepend(info.parent)
 
         yield install

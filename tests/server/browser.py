@@ -7,13 +7,11 @@ import shutil
 import pytest
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
-from servers import serving
+from servers import TEMPLATE, serving
 
-from infermux_conformance.tool_formats import FORMATS
 from infermux_conformance.vision_checkpoint import noise_picture, write_vision_checkpoint
 
 KEY = "secret"
-TEMPLATE = FORMATS["hermes"][0] + "{{ '<think>' if add_generation_prompt and enable_thinking }}"
 MARKUP = '<img src="x" onerror="document.title=1"><b>a</b>'
 ENDLESS = {"max_tokens": 90_000, "regex": r"(ab\n\n){22000}"}
 expect.set_options(timeout=60_000)

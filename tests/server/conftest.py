@@ -1,15 +1,13 @@
 import pytest
-from servers import serving
+from servers import TEMPLATE, serving
 
 import infermux
 from infermux_conformance.diffusion import write_diffusion
 from infermux_conformance.encoder_checkpoint import write_embedder, write_reranker
-from infermux_conformance.tool_formats import FORMATS
 from infermux_conformance.voice import write_voice
 from infermux_conformance.whisper_checkpoint import write_whisper_checkpoint
 
 # With tools, and a switch that opens the reasoning.
-TEMPLATE = FORMATS["hermes"][0] + "{{ '<think>' if add_generation_prompt and enable_thinking }}"
 
 
 @pytest.fixture(scope="session")

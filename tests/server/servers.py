@@ -18,6 +18,10 @@ import openai
 import pydantic
 from prometheus_client.parser import text_string_to_metric_families
 
+from infermux_conformance.tool_formats import FORMATS
+
+TEMPLATE = FORMATS["hermes"][0] + "{{ '<think>' if add_generation_prompt and enable_thinking }}"
+
 ENDLESS = {"prompt": "Hello", "max_tokens": 90_000}
 
 

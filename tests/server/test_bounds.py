@@ -8,9 +8,8 @@ from contextlib import ExitStack, contextmanager
 
 import psutil
 import pytest
-from conftest import TEMPLATE
 from PIL import Image
-from servers import data_url, serving, wait_until
+from servers import TEMPLATE, data_url, serving, wait_until
 
 from infermux_conformance.checkpoint import write_checkpoint
 

@@ -106,7 +106,7 @@ def test_an_echo_comes_before_the_reply(server):
 
 def test_models(server):
     names = [model.id for model in server.client.models.list()]
-    assert names == ["tiny", "./whisper", "./voice", "./painter"]
+    assert names == ["tiny", "./whisper", "./voice", "./painter", "./embedder", "./reranker"]
     assert server.client.models.retrieve("tiny").object == "model"
     with pytest.raises(openai.NotFoundError):
         server.client.models.retrieve("some/other")

@@ -99,7 +99,8 @@ def test_a_model_in_use_stays_and_a_busy_one_cannot_keep_another_out():
 def test_requests_share_a_load_even_if_one_leaves():
     async def scenario(hold, slots):
         leaving, *others = (asyncio.create_task(hold("a")) for _ in range(3))
-        await until(lambda: len(slots["a"].waiting) == 3)
+        await asyncio.sleep(0)  # All three start, and the load cannot have been reported yet.
+        assert len(slots["a"].waiting) == 3
         leaving.cancel()
         for held in await asyncio.gather(*others):
             held.close()

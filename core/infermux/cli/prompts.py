@@ -35,9 +35,10 @@ def _read_standard_input() -> str:
 
 
 def _has_input() -> bool:
-    if sys.stdin is None:
+    try:
+        mode = os.fstat(sys.stdin.fileno()).st_mode
+    except (AttributeError, OSError):  # It is closed, or a program that calls us has replaced it.
         return False
-    mode = os.fstat(sys.stdin.fileno()).st_mode
     if stat.S_ISSOCK(mode):  # Node.js and sshd give every child one, which may stay open and silent.
         return _is_readable(0)
     if stat.S_ISFIFO(mode) and sys.platform != "win32" and not _is_readable(_PATIENCE_SECONDS):

@@ -113,6 +113,8 @@ class SelfAttention(Attention):
 
 
 class EncoderOperations(MoreOperations[T], Protocol[T]):
+    """What a backend implements to run embedders and rerankers. They have no cache."""
+
     def position_embedding(self, table: Floats) -> T:
         """The rows of `table` for the tokens' positions."""
 

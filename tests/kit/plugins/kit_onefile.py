@@ -68,6 +68,7 @@ class OneFileBackend(Backend):
         require_activations(request, "float32", ("float32",))
         with zipfile.ZipFile(request.model.path) as bundle:
             config = json.loads(bundle.read("config.json"))
+            config |= config.get("text_config", {})
             assets = TextAssets(
                 tokenizer=OwnTokenizer(bundle.read("tokenizer.json").decode(), config["eos_token_id"]),
                 chat_template=json.loads(bundle.read("tokenizer_config.json"))["chat_template"],

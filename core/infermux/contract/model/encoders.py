@@ -59,6 +59,8 @@ class EncoderModel:
 
 @attrs.frozen
 class EncoderNetwork(Network):
+    """A `Network` with the layers that only encoders have."""
+
     def position_embedding(self, name: str, rows: int, width: int, *, first: int = 0) -> Value:
         """A text's first token takes the row `first`."""
         return Value(

@@ -31,6 +31,8 @@ class EmbeddingPerfMetrics(GenerationMetrics):
 
 @attrs.frozen(kw_only=True, eq=False)
 class Embeddings:
+    """A vector for each text."""
+
     #: `[texts, size]`, in the order given.
     vectors: Floats
     metrics: EmbeddingPerfMetrics = attrs.field(repr=False)
@@ -38,6 +40,8 @@ class Embeddings:
 
 @attrs.frozen(kw_only=True, eq=False)
 class Ranking:
+    """How well each document answers the query."""
+
     #: One for each document, in the order given. Higher is more relevant.
     scores: Floats
     metrics: EmbeddingPerfMetrics = attrs.field(repr=False)
