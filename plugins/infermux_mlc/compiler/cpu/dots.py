@@ -163,7 +163,7 @@ class ShortSums(Dot):
 
     @property
     def tiles(self) -> list[tuple[int, int]]:
-        return [(self._tuning.vectors // 2 + 3, self._tuning.vectors), (2, 4), (1, 4)]
+        return [(self._tuning.vectors // 2 + 3, self._tuning.vectors), *super().tiles[1:]]
 
     def step_size(self, values: Sequence[Expr]) -> Expr:
         if not self._panels.is_spread:
