@@ -13,7 +13,22 @@ def on_llama_bench(program: Path, file: Path, prompt_tokens: int, threads: int) 
     usage = subprocess.run([program, "--help"], capture_output=True, text=True, check=False).stdout
     common = [program, "-m", file, "-t", threads, "-fa", 1, "-r", 1, "-o", "json"]
     if "--run-time-repack" in usage:  # ik_llama.cpp
-        runs = [["-rtr", 1, "-thp", 1, "-w", 0, "-p", prompt_tokens, "-n", 0, "-gp", f"{prompt_tokens},{NEW_TOKENS}"]]
+        runs = [
+            [
+                "-rtr",
+                1,
+                "-thp",
+                1,
+                "-w",
+                0,
+                "-p",
+                prompt_tokens,
+                "-n",
+                0,
+                "-gp",
+                f"{prompt_tokens},{NEW_TOKENS}",
+            ]
+        ]
     else:
         common += ["--no-warmup", "--mmap", 0]
         runs = [["-p", prompt_tokens, "-n", 0], ["-p", 0, "-n", NEW_TOKENS, "-d", prompt_tokens]]

@@ -153,3 +153,15 @@ def test_other_cpus_get_their_instructions(cpu, features, activations, instructi
     assembly = compiled([("matmul", "spread4", 256)], target, activations).inspect_source("asm")
     for instruction in instructions:
         assert re.search(instruction, assembly)
+
+
+@pytest.mark.parametrize(
+    ("shape", "kind"), [((2048, 2048), "spread4"), ((2048, 1024), "spread8"), ((2112, 2048), "spread8")]
+)
+def test_a_sensitive_matrix_keeps_8_bits_unless_it_is_a_wide_one_of_a_layer(shape, kind):
+    weights = np.random.default_rng(0).normal(0, 1, shape).astype(np.float32)
+    matrix = Matrix(
+        name="w", shape=shape, load=lambda: weights, sensitive=True, sample_inputs=lambda: weights[:8]
+    )
+    matrices = Matrices("int4", "cpu", lambda *_: None, in_panels=True, vocab_size=2112)
+    assert matrices.add(matrix).kind == kind
