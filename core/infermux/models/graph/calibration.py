@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from importlib.resources import files
 from pathlib import Path
 
+import numpy as np
 from tokenizers import Tokenizer
 
 from infermux.contract.model.graph import Value
@@ -39,7 +40,8 @@ class SampleRun:
             self._steps, self._reached = self._run(), -1
         while self._reached < self._numbers[value]:
             self._inputs, self._reached = next(self._steps), self._reached + 1
-        return self._inputs[0]
+        # One overflow would otherwise spoil every weight that is rounded with this sample.
+        return np.nan_to_num(self._inputs[0], nan=0, posinf=0, neginf=0)
 
     def _run(self) -> Iterator[list[Floats]]:
         last_readers = {source: value for value in self._order for source in value.inputs}
