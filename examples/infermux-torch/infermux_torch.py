@@ -45,11 +45,16 @@ class TorchDecoder(Decoder[TorchCache]):
         require_activations(request, "float32", ("float32",))
         torch.set_num_threads(request.threads)
         folder = request.model.path.parent
-        self.model: Any = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        try:
+            self.model: Any = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        except ValueError as error:
+            raise UnsupportedFeatureError(f"transformers knows no such language model: {error}") from error
         self.model.requires_grad_(False)
         if "longrope" in str(getattr(self.model.config, "rope_parameters", "")):
             raise UnsupportedFeatureError("The torch backend does not run LongRoPE models.")
         probe = self.model(torch.tensor([[0]]), use_cache=True)
+        if any(getattr(layer, "keys", None) is None for layer in probe.cache.layers):
+            raise UnsupportedFeatureError("The torch backend needs keys and values in every layer.")
         self.info = DecoderInfo(
             vocab_size=probe.logits.shape[-1],
             weights="float32",
