@@ -7,8 +7,8 @@ from matplotlib.figure import Figure
 
 DOCS = Path(__file__).parents[1] / "docs"
 _TITLES = {
-    "Tokens/s": "Decoding, tokens/s (more is better)",
-    "First token, ms": "First token, ms (less is better)",
+    "Prefill, tokens/s": "Prefill, tokens/s (more is better)",
+    "Decoding, tokens/s": "Decoding, tokens/s (more is better)",
 }
 
 
@@ -20,7 +20,7 @@ def main() -> None:
     figure = Figure(figsize=(9, 3.2), layout="constrained")
     for axes, (column, title) in zip(figure.subplots(1, 2, sharey=True), _TITLES.items(), strict=True):
         values = [float(row[header.index(column)].replace(",", "")) for row in rows]
-        axes.bar_label(axes.barh(names, values, color=colours), fmt="%.0f", padding=3)
+        axes.bar_label(axes.barh(names, values, color=colours), fmt="%g", padding=3)
         axes.set(xticks=[], ylim=(len(rows) - 0.5, -0.5), xlim=(0, 1.12 * max(values)))
         axes.set_title(title, loc="left", fontsize=10)
         axes.tick_params(length=0)
