@@ -108,7 +108,8 @@ def weights_a_token(config: dict[str, Any]) -> int:
     """All but the embeddings and the experts that it did not choose."""
     total = 0
     for operation in _operations(config):
-        count = sum(math.prod(tensor.shape) for tensor in operation.tensors())
+        tied = getattr(operation, "tied_to", None)  # The head names it beside its own matrix.
+        count = sum(math.prod(tensor.shape) for tensor in operation.tensors() if tensor != tied)
         if isinstance(operation, MixExperts):
             total += count * operation.chosen // operation.down.shape[0]
         elif not isinstance(operation, Embed):
