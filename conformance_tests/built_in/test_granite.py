@@ -15,16 +15,8 @@ WEATHER = {
 }
 
 
-@pytest.fixture(scope="module")
-def prose(data):
-    """The first 256 tokens, with their log-probabilities in float32."""
-    with infermux.load(MODEL, backend="reference") as engine:
-        ids = engine.tokenizer.encode((data / "prose.txt").read_text(encoding="utf-8"))[:256]
-        return ids, engine.create_session().next_logprobs(ids)
-
-
-def test_float32_gives_transformers_tokens(runtime, data):
-    with infermux.load(MODEL, backend=runtime, weights="float32") as engine:
+def test_float32_gives_transformers_tokens(runtime, data, tmp_path):
+    with infermux.load(MODEL, backend=runtime, weights="float32", cache_dir=tmp_path) as engine:
         for case in json.loads((data / "granite-4.0-350m.json").read_bytes())["cases"]:
             session = engine.create_session(temperature=0)
             session.add_message(**case["messages"][0])
@@ -32,9 +24,9 @@ def test_float32_gives_transformers_tokens(runtime, data):
             assert session.predict(max_new_tokens=24).token_ids == case["output_ids"]
 
 
-def test_int8_stays_close_and_answers_from_a_tool(runtime, prose):
-    ids, expected = prose
-    with infermux.load(MODEL, backend=runtime, weights="int8") as engine:
+def test_int8_stays_close_and_answers_from_a_tool(runtime, prose, tmp_path):
+    ids, expected = prose(MODEL, 256)
+    with infermux.load(MODEL, backend=runtime, weights="int8", cache_dir=tmp_path) as engine:
         actual = engine.create_session().next_logprobs(ids)
         divergence = (np.exp(expected) * (expected - actual)).sum(axis=-1).mean()
         print(f"{runtime}: KL {divergence:.4f}")

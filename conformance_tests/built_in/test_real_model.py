@@ -11,17 +11,9 @@ import infermux
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-@pytest.fixture(scope="module")
-def prose(data):
-    """The first 384 tokens, with their log-probabilities in float32."""
-    with infermux.load(MODEL, backend="reference") as engine:
-        ids = engine.tokenizer.encode((data / "prose.txt").read_text(encoding="utf-8"))[:384]
-        return ids, engine.create_session().next_logprobs(ids)
-
-
-def test_float32_gives_transformers_tokens(backend, data):
+def test_float32_gives_transformers_tokens(backend, data, tmp_path):
     cases = json.loads((data / "smollm2-135m-instruct.json").read_bytes())["cases"]
-    with infermux.load(MODEL, backend=backend, weights="float32") as engine:
+    with infermux.load(MODEL, backend=backend, weights="float32", cache_dir=tmp_path) as engine:
         for case in cases:
             session = engine.create_session()
             for message in case["messages"]:
@@ -37,9 +29,9 @@ def test_float32_gives_transformers_tokens(backend, data):
 
 
 @pytest.mark.parametrize(("weights", "limit"), [("float16", 0.0005), ("int8", 0.005), ("int4", 0.08)])
-def test_divergence_from_float32(runtime, prose, weights, limit):
-    ids, expected = prose
-    with infermux.load(MODEL, backend=runtime, weights=weights) as engine:
+def test_divergence_from_float32(runtime, prose, weights, limit, tmp_path):
+    ids, expected = prose(MODEL, 384)
+    with infermux.load(MODEL, backend=runtime, weights=weights, cache_dir=tmp_path) as engine:
         actual = engine.create_session().next_logprobs(ids)
     divergence = (np.exp(expected) * (expected - actual)).sum(axis=-1).mean()
     print(f"{runtime} {weights}: KL {divergence:.4f}")
