@@ -30,6 +30,8 @@ def open_session(
     }
     for name, is_on in switches.items():
         options.add_session_config_entry(f"session.{name}", str(int(is_on)))
+    # Work is handed out in shrinking pieces, so that a slow core does not set the pace.
+    options.add_session_config_entry("session.dynamic_block_base", "4")
     if own.custom_ops_library:
         options.register_custom_ops_library(str(own.custom_ops_library))
     with provider.lock:
