@@ -109,7 +109,7 @@ class _Product:
         ahead = ir.let(panels.stretch_bytes + first_row * self._bytes_a_row)
         stride = ir.count_of(self._bytes_a_row * ir.smaller(self._rows - first_row, rows), all_steps)
         stride, lines = ir.let(stride), -(-panels.value_bytes // (all_steps * _CACHE_LINE))
-        if rows == slices == 1 and panels.bits == 8 and lanes == 8:
+        if rows == slices == 1 and panels.kind == "spread8" and lanes == 8:
             lines = 0  # It reads one plain stream, which Zen 2 fetches a sixth faster when left alone.
         with ir.loop(slices) as part, ir.loop(panels.runs) as run:
             outputs = [part * (vectors * lanes) + vector * lanes for vector in range(vectors)]
