@@ -8,10 +8,13 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
+import safetensors.numpy
 
 import infermux
 from infermux import ModelError
+from infermux.models.checkpoint import Checkpoint
 from infermux.models.store import ModelStore
 from infermux.models.store_entry import MANIFEST, SMALL_FILE_BYTES
 
@@ -105,6 +108,11 @@ def test_a_builder_may_leave_read_only_files(tmp_path):
     folder = store.get_or_build(KEY, lambda new: (write(new), (new / "weights").chmod(0o444)))
     assert (folder / "weights").stat().st_mode & 0o200  # Root could open it anyway.
     assert store.clear() > 0 and not folder.exists()
+
+
+def test_an_empty_tensor_is_read(tmp_path):
+    safetensors.numpy.save_file({"a": np.ones((2, 0), np.float16)}, path := tmp_path / "model.safetensors")
+    assert Checkpoint(path).tensor("a", (2, 0)).shape == (2, 0)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux enforces this limit.")

@@ -69,6 +69,7 @@ def test_it_reads_what_the_gguf_package_reads(gguf_file):
         (start(0, 1) + text(b"general.alignment") + struct.pack("<II", 4, 0), "alignment is 0"),
         (start(1, 0) + text(b"a") + struct.pack("<I", 1 << 31), "axes"),
         (start(1, 0) + text(b"a") + struct.pack("<IQQIQ", 2, HUGE, HUGE, 0, 0), "truncated"),
+        (start(1, 0) + text(b"a") + struct.pack("<IQQIQ", 2, 0, HUGE, 8, 0), "a tensor is empty"),
         (start(1, 0) + text(b"a") + struct.pack("<IQIQ", 1, 33, 8, 0), "not whole blocks of Q8_0"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

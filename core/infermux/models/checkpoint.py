@@ -69,7 +69,7 @@ class Checkpoint:
 
     def read(self, name: str, rows: slice = _EVERY_ROW) -> Floats:
         values: Floats = self.read_stored(name, rows).astype(np.float32, copy=False)
-        if not np.isfinite([values.min(), values.max()]).all():
+        if not np.isfinite([values.min(initial=0), values.max(initial=0)]).all():
             raise ModelError(f"{name} in {self.name} holds NaN or infinite weights.")
         return values
 

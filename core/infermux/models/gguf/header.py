@@ -190,6 +190,8 @@ class _Reader:
         if (axes := self.number("I")) > _MOST_AXES:
             raise self.damaged(f"a tensor has {axes} axes")
         shape = tuple(reversed([self.number("Q") for _ in range(axes)]))
+        if 0 in shape:  # Its other axes would be bounded by nothing.
+            raise self.damaged("a tensor is empty")
         return shape or (1,), self.number("I"), self.number("Q")
 
     def _code(self, kind: int) -> str:
