@@ -39,7 +39,7 @@ class MLCBackend(Backend):
         cuda.load_runtime()
         from infermux_mlc.devices.discovery import target_of
 
-        return 1.5 if device.kind == "cpu" and "avx2" in target_of(device).cpu_features else None
+        return 2.0 if device.kind == "cpu" and "avx2" in target_of(device).cpu_features else None
 
     def why_missing(self, device: str) -> str:
         from infermux_mlc.devices.discovery import why_missing
