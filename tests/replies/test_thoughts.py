@@ -15,6 +15,13 @@ def thinker(opening, closing, key="reasoning_content", prompt=""):
 
 _THINKER = thinker("<think>\n", "\n</think>\n\n")
 _OPENS = thinker("<think>\n", "\n</think>\n\n", prompt="<think>\n")
+# It writes neither calls nor thoughts, as SmolLM3's does not.
+_TEXT_ONLY = (
+    "{% set start = '<think>\n\n</think>\n' if enable_thinking is false else '' %}"
+    "Put calls to {{ tools }} in <tool_call>.{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{{ start if m.role == 'assistant' }}{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{{ start }}{% endif %}"
+)
 
 
 @pytest.mark.parametrize(
@@ -73,6 +80,25 @@ def test_a_budget_cuts_no_character_and_no_marker(engine):
     assert say(chat(engine, chat_template=_OPENS), "很很很", max_thinking_tokens=4).reasoning == "很很"
     response = say(chat(engine, chat_template=_OPENS), "a</think>\n\nb", max_thinking_tokens=4)
     assert (response.reasoning, response.text) == ("a", "b")
+
+
+def test_a_budget_writes_the_markers_line_breaks(engine):
+    session = chat(engine, chat_template=_TEXT_ONLY)
+    response = say(session, "<think>" + "x" * 30, max_thinking_tokens=2)
+    assert "xx\n</think>\nx" in engine.tokenizer.decode(response.token_ids, skip_special_tokens=False)
+
+
+def test_thoughts_that_are_closed_twice(any_engine):
+    response = say_streamed(chat(any_engine, chat_template=_OPENS), "Hm.</think>\n</think>\nYes")
+    assert (response.reasoning, response.text) == ("Hm.", "Yes")
+
+
+@pytest.mark.parametrize("thinking", [None, True, False])
+def test_calls_in_text_follow_empty_thoughts_once(engine, thinking):
+    session = chat(engine, chat_template=_TEXT_ONLY, tools=TOOLS, thinking=thinking)
+    (call,) = say(session, '<tool_call>{"name": "clock", "arguments": {}}</tool_call>').tool_calls
+    session.add_message("tool", "noon", tool_call_id=call.id)
+    assert "assistant\n<think>\n\n</think>\n<tool_call>" in prompt_of(session)
 
 
 def test_a_budget_before_a_forced_call(any_engine):

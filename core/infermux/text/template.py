@@ -62,9 +62,12 @@ class ChatTemplate:
         tools = [_filled(tool, renderer.source) for tool in tools]
         switch = {} if self.thinking is None else dialect.switch[self.thinking]
         habits, refusals = _habits_for(messages, dialect), []
+        write = functools.partial(renderer.render, tools=tools, prompt=add_generation_prompt, **switch)
         for shape in _shapes(messages, dialect):
             try:
-                text = renderer.render(turns_of(shape, habits), tools, prompt=add_generation_prompt, **switch)
+                text = write(turns=turns_of(shape, habits))
+                if habits.empty_thoughts and 2 * habits.empty_thoughts in text:  # The template added its own.
+                    text = write(turns=turns_of(shape, attrs.evolve(habits, empty_thoughts="")))
             except TemplateLimitError:
                 raise
             except InputError as refusal:

@@ -19,6 +19,8 @@ from infermux.text.formats.learning_calls import (
     reads_back,
 )
 from infermux.text.formats.learning_thoughts import (
+    Switch,
+    learn_empty_thoughts,
     learn_switch,
     learn_thoughts,
     takes_thoughts_as_part,
@@ -68,7 +70,7 @@ class Dialect:
         self._known = [*filter(None, [hints.stated]), *signed]
 
     @functools.cached_property
-    def switch(self) -> dict[bool, dict[str, object]]:
+    def switch(self) -> Switch:
         return learn_switch(self._renderer)
 
     @functools.cached_property
@@ -79,7 +81,7 @@ class Dialect:
     @functools.cached_property
     def thoughts(self) -> tuple[str, str] | None:
         known = next((one.thoughts for one in self._known if one.thoughts), None)
-        return known or learn_thoughts(self._renderer, self.habits, self.switch[True])
+        return known or learn_thoughts(self._renderer, self.habits, self.switch)
 
     @functools.cached_property
     def format(self) -> ReplyFormat:
@@ -121,7 +123,12 @@ class Dialect:
         if shows_tools and "tool_calls" in self._renderer.source and not any(texts.values()):
             return Calling(formats=(), habits=self.habits, needs_description=False)  # It fails on any call.
         known = next((one.calls for one in self._known if one.calls), ())
-        habits = attrs.evolve(self.habits, calls_in_text=(known or [HERMES])[0], results_in_words=not known)
+        habits = attrs.evolve(
+            self.habits,
+            calls_in_text=(known or [HERMES])[0],
+            results_in_words=not known,
+            empty_thoughts=learn_empty_thoughts(self._renderer, self.thoughts or THINK, self.switch),
+        )
         habits = attrs.evolve(habits, results_as_user=not (known and self._shows_results(habits)))
         formats = (known or (HERMES,)) if self._shows_results(habits, with_tools=bool(known)) else ()
         return Calling(

@@ -10,6 +10,9 @@ from infermux.text.spelling import TAG
 from infermux.text.templates.probing import ANSWER, THOUGHT, USER, Renderer
 from infermux.text.templates.shaping import Habits, turns_of
 
+#: The variables that turn thinking off and on.
+Switch = dict[bool, dict[str, Any]]
+
 # Each variable that templates read, with its values for off and on.
 _SWITCHES: dict[str, tuple[Any, Any]] = {
     "enable_thinking": (False, True),
@@ -25,8 +28,8 @@ _FIRST_TAG = re.compile(rf"\s*(?:{TAG.pattern})\n{{0,2}}")
 _LAST_TAG = re.compile(rf"(?:{TAG.pattern})\w*\s*$")
 
 
-def learn_switch(renderer: Renderer) -> dict[bool, dict[str, Any]]:
-    """The variables that turn thinking off and on; none if no variable changes the prompt."""
+def learn_switch(renderer: Renderer) -> Switch:
+    """It has no variables if none changes the prompt."""
     working = [
         name
         for name, values in _SWITCHES.items()
@@ -35,8 +38,9 @@ def learn_switch(renderer: Renderer) -> dict[bool, dict[str, Any]]:
     return {state: {name: _SWITCHES[name][state] for name in working} for state in (False, True)}
 
 
-def learn_thoughts(renderer: Renderer, habits: Habits, on: dict[str, Any]) -> tuple[str, str] | None:
+def learn_thoughts(renderer: Renderer, habits: Habits, switch: Switch) -> tuple[str, str] | None:
     """From a turn with thoughts, or else from the tags that the template mentions."""
+    on = switch[True]
     for calls in ([], known_calls(1)):  # Some write only the thoughts that lead to a call.
         message = Message(
             role="assistant", content="" if calls else ANSWER, reasoning=THOUGHT, tool_calls=calls
@@ -55,8 +59,17 @@ def learn_thoughts(renderer: Renderer, habits: Habits, on: dict[str, Any]) -> tu
         if opening.strip() and closing.strip():
             return opening, closing
     if mentioned := _CLOSING_TAG.search(renderer.source):
-        return mentioned[0].replace("/", "").replace("END_", "START_"), mentioned[0]
+        # Without its line breaks, a model does not take the tag that a budget writes for the end.
+        spaced = re.search(rf"\n?{re.escape(mentioned[0])}\n*", renderer.after_question(**switch[False]))
+        return mentioned[0].replace("/", "").replace("END_", "START_"), (spaced or mentioned)[0]
     return None
+
+
+def learn_empty_thoughts(renderer: Renderer, thoughts: tuple[str, str], switch: Switch) -> str:
+    """As the template writes them at the end of a prompt when thinking is off, if it does."""
+    opening, closing = (re.escape(marker.strip()) for marker in thoughts)
+    found = re.search(rf"{opening}\s*{closing}\s*\Z", renderer.after_question(**switch[False]))
+    return found[0] if found else ""
 
 
 def takes_thoughts_as_part(renderer: Renderer) -> bool:

@@ -87,6 +87,8 @@ class ReplyReader:
             if (yield from scanner.take_exactly(closing)):
                 self.is_thinking, self._given = False, scanner.at
                 yield from scanner.run(_LINE_BREAKS)
+                while (yield from scanner.take_exactly(closing)):  # Small models close them twice.
+                    yield from scanner.run(_LINE_BREAKS)
                 break
             # Calls that end thoughts which were never closed are meant. Elsewhere in them they are musings.
             found = yield from self._calls(is_announced=False)

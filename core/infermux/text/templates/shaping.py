@@ -30,6 +30,8 @@ class Habits:
     thinks_or_speaks: bool = False
     #: Set where it writes no calls, and so gets them in the text.
     calls_in_text: CallFormat | None = None
+    #: They open that text. After calls with no thoughts at all, SmolLM3 rarely gets to an answer.
+    empty_thoughts: str = ""
     results_as_user: bool = False
     #: For a model that knows no tools, which repeats its call after a result in tags.
     results_in_words: bool = False
@@ -110,7 +112,8 @@ def _fitted(message: Message, habits: Habits) -> list[Message]:
     if habits.calls_in_text:
         calls = [attrs.evolve(call, id=id_in_prompt(call.id, is_strict=True)) for call in message.tool_calls]
         lines = [message.text, write_calls(habits.calls_in_text, calls)]
-        return [attrs.evolve(message, content="\n".join(filter(None, lines)), tool_calls=[])]
+        content = habits.empty_thoughts + "\n".join(filter(None, lines))
+        return [attrs.evolve(message, content=content, tool_calls=[])]
     if habits.thinks_or_speaks and message.reasoning and message.text:
         message = attrs.evolve(message, content="", reasoning=f"{message.reasoning}\n\n{message.text}")
     if not habits.is_one_a_turn:
