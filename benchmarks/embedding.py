@@ -110,16 +110,8 @@ def print_memory(jobs: dict[str, dict[str, object]], count: int, folder: Path) -
     def peak(job: dict[str, object], size: int) -> str:
         (folder / "in.txt").write_text("\n".join(passages(size)), encoding="utf-8")
         flags = [f"--{name}={value}" for name, value in job.items()]
-        command = [
-            "-m",
-            "infermux",
-            "embed",
-            folder / "in.txt",
-            "-o",
-            folder / "out.npy",
-            "--truncate",
-            *flags,
-        ]
+        command = ["-m", "infermux", "embed", folder / "in.txt", "-o", folder / "out.npy", "--truncate"]
+        command += flags
         _, status, usage = os.wait4(os.spawnv(os.P_NOWAIT, sys.executable, [sys.executable, *command]), 0)
         assert status == 0
         return f"{usage.ru_maxrss / (1e6 if sys.platform == 'darwin' else 1e3):.0f}"

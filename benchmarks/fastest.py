@@ -33,19 +33,8 @@ def peers_of(arguments: argparse.Namespace, weights: str, prompt: list[int]) -> 
 
 
 def converted_bytes(model: str, weights: str) -> int:
-    command = [
-        sys.executable,
-        "-m",
-        "infermux",
-        "convert",
-        model,
-        "-b",
-        "mlc",
-        "--device",
-        "cpu",
-        "--weights",
-        weights,
-    ]
+    flags = ["-b", "mlc", "--device", "cpu", "--weights", weights]
+    command = [sys.executable, "-m", "infermux", "convert", model, *flags]
     folder = Path(subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip())
     return sum(shard.stat().st_size for shard in folder.glob("*.bin"))
 
