@@ -70,7 +70,9 @@ def main() -> None:
             }
             divergences = [f"{found['kl']:.4f}" for (found,) in interleave(closeness, 1, 0).values()]
             speed = {x: partial(in_tree, trees[x], on_infermux, prompt, **settings[x]) for x in trees}
-            now, earlier = interleave(speed, arguments.rounds, 1).values()
+            # Two processes of the same code can differ by a tenth, so each round has new ones.
+            rounds = [interleave(speed, 1, 1) for _ in range(arguments.rounds)]
+            now, earlier = ([one[x][0] for one in rounds] for x in trees)
             rows.append([f"`{backend}`", *ratios(now, earlier), " / ".join(divergences), " / ".join(peaks)])
     print_heading(arguments)
     print_table(["Backend", *RATIO_COLUMNS, "KL, now / earlier", "Conversion, MB"], rows)
