@@ -50,9 +50,10 @@ def main() -> None:
     parser.add_argument("--weights", nargs="+", default=["float16", "int8", "int4"])
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--gguf", nargs="*", default=["Q8_0", "Q4_K_M"], help="Types to run on llama.cpp.")
+    parser.add_argument("--texts", type=Path, default=PROSE.parent, help="Or benchmarks/held_out.")
     arguments = parser.parse_args()
     model, threads = arguments.model, arguments.threads
-    texts = [prompt_ids(model, _TOKENS, PROSE.with_stem(name)) for name in _TEXTS]
+    texts = [prompt_ids(model, _TOKENS, arguments.texts / f"{name}.txt") for name in _TEXTS]
     exact, rows = on_each(texts, model, backend="reference", threads=threads), []
     for backend in arguments.backends:
         for weights in arguments.weights:
