@@ -6,6 +6,7 @@ Each library is imported only by its own contender, so that none pays for anothe
 import itertools
 import json
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +57,8 @@ def on_onnxruntime_genai(prompt: list[int], folder: Path, threads: int) -> Trial
     # Its default can be a single thread.
     config.overlay(json.dumps({"model": {"decoder": {"session_options": {"intra_op_num_threads": threads}}}}))
     model = genai.Model(config)
-    genai.Tokenizer(model)  # Every other contender loads one too.
+    with suppress(RuntimeError):  # It lacks some newer models' tokenizers.
+        genai.Tokenizer(model)  # Every other contender loads one too.
     ids, length = np.array(prompt, np.int32), len(prompt) + NEW_TOKENS
 
     def trial() -> dict[str, float]:

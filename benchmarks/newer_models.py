@@ -20,7 +20,9 @@ def compare(name: str, config: dict[str, Any], arguments: argparse.Namespace) ->
     for backend in arguments.backends:
         source = as_multimodal(model) if backend == "onnxruntime" else model
         try:
-            vendors = {} if arguments.without_vendors else vendors_of(backend, str(source), prompt, threads)
+            vendors = (
+                {} if arguments.without_vendors else vendors_of(backend, str(source), prompt, threads, 1)
+            )
         except subprocess.CalledProcessError:
             vendors = {}
             notes.append(f"The exporter of `{backend}`'s vendor fails on this model.")
