@@ -131,9 +131,16 @@ def test_a_response_template(tmp_path, choice):
     assert (response.reasoning, response.text, calls_of(response)) == ("Hm.", "", CALLS)
 
 
-def test_a_response_template_that_cannot_be_followed_is_named(tmp_path):
-    with pytest.warns(UserWarning, match="response_template.*version"):
-        engine = load_puppet(tmp_path, chat_template=HERMES, response_template=_STATED | {"version": 2})
+_LISTS_AS_QUOTES = _STATED["fields"]["tool_calls"] | {"content_args": {"string_delims": [[["'"], ["'"]]]}}
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [({"version": 2}, "version"), ({"fields": {"tool_calls": _LISTS_AS_QUOTES}}, "string_delims")],
+)
+def test_a_response_template_that_cannot_be_followed_is_named(tmp_path, change, cause):
+    with pytest.warns(UserWarning, match=f"response_template.*{cause}"):
+        engine = load_puppet(tmp_path, chat_template=HERMES, response_template=_STATED | change)
     with engine:
         assert calls_of(say(chat(engine, tools=TOOLS), hermes_call(JSON))) == [("note", ARGUMENTS)]
 

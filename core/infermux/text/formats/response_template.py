@@ -74,7 +74,7 @@ def _arguments(field: Mapping[str, Any]) -> Arguments:
     match field.get("content"):
         case "json" if options.get("unquoted_keys") or options.get("string_delims"):
             quote, end = (options.get("string_delims") or [("", "")])[0]
-            if quote == end:
+            if isinstance(quote, str) and quote == end:
                 return LiteralArguments(brackets="{}", assign=":", quote=quote)
         case "json":
             return JsonArguments()
