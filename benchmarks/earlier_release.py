@@ -30,8 +30,10 @@ def in_tree(tree: Path, set_up: Callable[..., Trial], *arguments: Any, **setting
 
 
 def on_divergence(ids: list[int], exact_file: Path, **settings: Any) -> Trial:
-    exact, actual = np.load(exact_file), load(**settings).create_session().next_logprobs(ids)
-    return lambda: {"kl": float((np.exp(exact) * (exact - actual)).sum(axis=-1).mean())}
+    from infermux.cli.measuring.accuracy import mean_divergence  # Only now is its tree chosen.
+
+    actual = load(**settings).create_session().next_logprobs(ids)
+    return lambda: {"kl": mean_divergence(np.load(exact_file), actual)}
 
 
 def conversion_megabytes(tree: Path, settings: dict[str, Any]) -> float:

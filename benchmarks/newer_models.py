@@ -21,7 +21,7 @@ def compare(name: str, config: dict[str, Any], arguments: argparse.Namespace) ->
         source = as_multimodal(model) if backend == "onnxruntime" else model
         try:
             vendors = (
-                {} if arguments.without_vendors else vendors_of(backend, str(source), prompt, threads, 1)
+                {} if arguments.without_vendors else vendors_of(backend, str(source), prompt, threads, ways=1)
             )
         except subprocess.CalledProcessError:
             vendors = {}
