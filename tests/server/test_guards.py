@@ -2,7 +2,10 @@
 
 import json
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
 
 import anthropic
 import httpx
@@ -24,6 +27,10 @@ def guarded(tmp_path_factory, roomy):
     flags = ["--api-key", "sesame", "--allow-host", "box.test", "--allow-origin", "https://app.test"]
     flags += ["--max-sessions", "1", "--max-queue", "1", "--max-body-bytes", "1000", "--client-timeout", "1"]
     with serving(tmp_path_factory.mktemp("guarded"), roomy, *flags, key="sesame") as server:
+        # Its short timeout could close a connection just as a client reuses it.
+        server.http.headers.update(no_reuse := {"Connection": "close"})
+        server.client = server.client.with_options(default_headers=no_reuse)
+        server.anthropic = server.anthropic.with_options(default_headers=no_reuse)
         yield server
 
 
@@ -93,6 +100,14 @@ def test_headers_that_never_end(guarded, before, sent):
             pass
         connection.sendall(sent)
         assert connection.recv(1) == b""
+
+
+def test_an_idle_connection_outlasts_the_clients_pools(server):
+    with closing(HTTPConnection(*server.address, timeout=30)) as connection:
+        for idle_seconds in (0, httpx.Limits().keepalive_expiry + 1):
+            time.sleep(idle_seconds)
+            connection.request("GET", "/health")
+            assert json.load(connection.getresponse())["status"] == "ok"
 
 
 def test_body_size(guarded):

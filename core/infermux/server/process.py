@@ -74,6 +74,8 @@ def run(app: ASGIApp, listener: socket.socket, settings: ServerSettings) -> None
         log_level="warning",
         access_log=False,
         ws="none",
+        # Its default of 5 s is also when httpx stops reusing a connection, so a request could meet the close.
+        timeout_keep_alive=settings.client_timeout,  # type: ignore[arg-type]  # A float works too.
         timeout_graceful_shutdown=settings.shutdown_timeout,
     )
     uvicorn.Server(config).run([listener])
