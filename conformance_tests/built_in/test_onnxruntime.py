@@ -80,11 +80,16 @@ def test_an_int8_cache_is_refused(checkpoint):
         load(checkpoint, kv_cache_type="int8")
 
 
-def test_the_kernel_for_cpus_without_vnni_gives_the_same_logits(checkpoint, monkeypatch):
+def test_our_int8_needs_no_safe_kernel_on_cpus_without_vnni(checkpoint, monkeypatch):
     def logprobs():
         with load(checkpoint, weights="int8") as engine:
             return engine.create_session().next_logprobs(IDS[:40])
 
-    expected = logprobs()
+    def open_with_safe_kernel(*arguments, bounds_pairs):
+        assert bounds_pairs
+        return opening.open_session(*arguments)
+
+    actual = logprobs()
     monkeypatch.setattr(opening, "byte_products_saturate", lambda: True)
-    np.testing.assert_allclose(logprobs(), expected, atol=1e-4)
+    monkeypatch.setattr("infermux_onnxruntime.engine.open_session", open_with_safe_kernel)
+    np.testing.assert_allclose(actual, logprobs(), atol=1e-4)

@@ -30,4 +30,5 @@ def _open_decoder(path: Path, provider: Provider, request: LoadRequest) -> OnnxD
             f"{request.model.name} has recurrent state ({interface.states[0].past}), which onnxruntime "
             f"cannot keep on {request.device.name}. Set device='cpu'."
         )
-    return OnnxDecoder(open_session(path, provider, request), provider, interface, request)
+    session = open_session(path, provider, request, bounds_pairs=request.model.format != "onnx")
+    return OnnxDecoder(session, provider, interface, request)

@@ -81,6 +81,8 @@ class Matrix:
     sample_inputs: Callable[[], Floats] | None = None
     #: The same on the text's first few tokens: quick, and enough to show which inputs are large.
     brief_inputs: Callable[[], Floats] | None = None
+    #: Set where it reads a spread stream: how large each input was likely to be, before it was spread.
+    input_variances: Floats | None = None
 
 
 @attrs.frozen(kw_only=True)

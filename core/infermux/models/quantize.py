@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from infermux.contract.errors import ModelError
 from infermux.contract.protocols import Floats
 from infermux.models.error_feedback import ErrorFeedback
+from infermux.models.spread_rounding import SpreadRounding
 
 _BAND_VALUES = 1 << 17
 # Shares of a group's range to try: clipping the extremes makes the steps finer for the rest.
@@ -28,15 +29,38 @@ class Quantized:
     zero_points: NDArray[np.int8] | None = None
 
 
-def quantize_int8(weights: Floats, group_size: int | None = None) -> Quantized:
-    """Symmetric, from -127 to 127. Without `group_size`, each row is one group."""
-    groups = _grouped(weights, group_size or weights.shape[1])
+def quantize_int8(
+    weights: Floats,
+    group_size: int | None = None,
+    *,
+    input_variances: Floats | None = None,
+    bounds_pairs: bool = False,
+) -> Quantized:
+    """Symmetric, from -127 to 127. Without `group_size`, each row is one group.
+
+    With the matrix's `input_variances`, later columns make up for the errors of earlier ones. With
+    `bounds_pairs`, each pair of columns also sums to within 128 of zero: x86 CPUs without VNNI add a pair's
+    products with unsigned bytes in 16 bits, which more would overflow.
+    """
+    width = weights.shape[1]
+    groups = _grouped(weights, group_size or width)
+    rounding = None if input_variances is None else SpreadRounding(input_variances)
     values = np.empty(groups.shape, np.int8)
     scales = np.empty(groups.shape[:2], np.float32)
     for band in _bands(groups):
         largest = np.abs(groups[band]).max(axis=-1)
+        if bounds_pairs:
+            largest = np.maximum(largest, np.abs(np.add(*_pairs(groups[band]))).max(axis=-1, initial=0))
         scales[band] = np.where(largest > 1e-30, largest / 127, 1)
-        values[band] = np.rint(groups[band] / scales[band][..., None])
+        steps = np.divide(groups[band], scales[band][..., None], order="C")
+        if rounding:
+            unpadded = steps.reshape(len(steps), -1)[:, :width]
+            unpadded[:] = rounding.round(unpadded, 127)
+        np.rint(steps, out=steps)
+        if bounds_pairs:
+            first, second = _pairs(steps)
+            second.clip(-128 - first, 128 - first, out=second)
+        values[band] = steps
     return Quantized(values=values, scales=scales)
 
 
@@ -114,6 +138,10 @@ def _grouped(weights: Floats, group_size: int) -> Floats:
     if padding := -weights.shape[1] % group_size:
         weights = np.pad(weights, [(0, 0), (0, padding)])
     return weights.reshape(len(weights), -1, group_size)
+
+
+def _pairs(groups: Floats) -> tuple[Floats, Floats]:
+    return groups[..., :-1:2], groups[..., 1::2]
 
 
 def _bands(groups: Floats) -> Iterator[slice]:

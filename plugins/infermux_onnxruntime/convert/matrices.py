@@ -58,14 +58,21 @@ class Recipe:
 
 
 def quantized_parts(
-    weights: Floats, bits: int, block_size: int, recipe: Recipe, sample: Floats | None = None
+    weights: Floats,
+    bits: int,
+    block_size: int,
+    recipe: Recipe,
+    sample: Floats | None = None,
+    input_variances: Floats | None = None,
 ) -> list[NDArray[Any]]:
     """The codes, the scales and any zero points, as `MatMulNBits` and `QMoE` take them."""
-    quantized = (
-        quantize_int8(weights, block_size) if bits == 8 else quantize_int4(weights, block_size, sample)
-    )
-    # Without zero points, the operators read bytes around 128.
-    codes = quantized.values.view(np.uint8) ^ 0x80 if bits == 8 else pack_nibbles(quantized.values)
+    if bits == 8:
+        quantized = quantize_int8(weights, block_size, input_variances=input_variances)
+        codes = quantized.values.view(np.uint8)
+        codes ^= 0x80  # Without zero points, the operators read bytes around 128.
+    else:
+        quantized = quantize_int4(weights, block_size, sample)
+        codes = pack_nibbles(quantized.values)
     zero_points = [] if quantized.zero_points is None else [pack_nibbles(quantized.zero_points)]
     return [codes, recipe.floats(quantized.scales), *zero_points]
 
@@ -136,9 +143,9 @@ class QuantizedMatrix:
             self._rotation_size = _SMALL_ROTATION
             weights = (weights.reshape(-1, _SMALL_ROTATION) @ hadamard(_SMALL_ROTATION)).reshape(matrix.shape)
         self._rotation = graph.constant(hadamard(self._rotation_size)) if self._rotation_size else None
-        self._parts = list(
-            map(graph.constant, quantized_parts(weights, bits, self._block_size, recipe, sample))
-        )
+        variances = None if self._rotation else matrix.input_variances
+        parts = quantized_parts(weights, bits, self._block_size, recipe, sample, variances)
+        self._parts = list(map(graph.constant, parts))
 
     def multiply(self, x: ir.Value) -> ir.Value:
         graph = self._graph
@@ -172,7 +179,7 @@ class RowScaledMatrix:
 
     def __init__(self, graph: GraphWriter, matrix: Matrix) -> None:
         self._graph = graph
-        quantized = quantize_int8(matrix.load())
+        quantized = quantize_int8(matrix.load(), input_variances=matrix.input_variances, bounds_pairs=True)
         self._codes = graph.constant(quantized.values[:, 0].T)
         self._scales = graph.constant(quantized.scales[:, 0] * _STEP)
 

@@ -15,9 +15,17 @@ _HEAVY = ("Attention", "MatMul", "Gemm", "MoE", "Einsum", "Softmax")
 
 
 def open_session(
-    path: Path, provider: Provider, request: LoadRequest, *, takes_turns: bool = False
+    path: Path,
+    provider: Provider,
+    request: LoadRequest,
+    *,
+    takes_turns: bool = False,
+    bounds_pairs: bool = False,
 ) -> ort.InferenceSession:
-    """One that `takes_turns` with other sessions stops its threads spinning against theirs."""
+    """One that `takes_turns` with other sessions stops its threads spinning against theirs.
+
+    A graph that `bounds_pairs`, as ours do, needs no slower kernel to keep its products of bytes exact.
+    """
     own: OnnxRuntimeOptions = request.options
     on_cpu, options = request.device.kind == "cpu", ort.SessionOptions()
     options.intra_op_num_threads = request.threads
@@ -25,7 +33,7 @@ def open_session(
     switches = {
         "intra_op.allow_spinning": own.spin,
         "force_spinning_stop": takes_turns,
-        "x64quantprecision": on_cpu and byte_products_saturate(),
+        "x64quantprecision": on_cpu and not bounds_pairs and byte_products_saturate(),
         "record_ep_graph_assignment_info": not on_cpu,
     }
     for name, is_on in switches.items():

@@ -19,6 +19,7 @@ from infermux_openvino.convert.spreading import has_outliers
 from infermux_openvino.convert.weight_file import WeightFile
 from infermux_openvino.runtime import ops, ov
 
+_BAND_ROWS = 4096
 _GROUP_SIZE = 32
 _SMALLEST_GROUP = 8  # Below this, the scales cost more than 4 bits save.
 _NPU_GROUP_SIZE = 128
@@ -65,10 +66,21 @@ class MatrixStore:
             return _int4_node(matrix, group_size), False
         values = matrix.load()
         is_spread = may_spread and (few_rows or has_outliers(values, rows_are_mixed=self.stream_is_spread))
-        quantized = quantize_int8(spread_weights(values) if is_spread else values)
-        codes = self.file.constant([quantized.values], ov.Type.i8, matrix.shape)
-        self._int8[matrix.name] = (codes, quantized.scales)
-        return _int8_node(codes, quantized.scales), is_spread
+        codes, scales = self._write_int8(spread_weights(values) if is_spread else values, matrix)
+        self._int8[matrix.name] = (codes, scales)
+        return _int8_node(codes, scales), is_spread
+
+    def _write_int8(self, values: Floats, matrix: Matrix) -> tuple[ov.Node, Floats]:
+        """The codes and the scales. In bands, so that memory never holds all the codes of a vocabulary."""
+        scales = np.empty((len(values), 1), np.float32)
+
+        def codes(rows: slice) -> NDArray[np.int8]:
+            quantized = quantize_int8(values[rows], input_variances=matrix.input_variances)
+            scales[rows] = quantized.scales
+            return quantized.values
+
+        bands = (slice(start, start + _BAND_ROWS) for start in range(0, len(values), _BAND_ROWS))
+        return self.file.constant(map(codes, bands), ov.Type.i8, matrix.shape), scales
 
 
 def _int8_node(codes: ov.Node, scales: Floats) -> ov.Node:

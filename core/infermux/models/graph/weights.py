@@ -13,6 +13,7 @@ from infermux.contract.model.family import LanguageModel
 from infermux.contract.model.graph import Embed, Normalize, Project, Tensor
 from infermux.contract.operations import BlockFormat, Blocks, Linear, Matrix, Norm, StoredBlocks
 from infermux.contract.protocols import Floats
+from infermux.models.spread_rounding import variances_before
 from infermux.models.spreading import spread_weights
 
 _BAND_VALUES = 1 << 20
@@ -94,11 +95,12 @@ class Weights:
 
     def linear(self, project: Project) -> Linear:
         parts = [(module.weight, module.gain) for module in project.modules]
+        norm = self.norm(project.reads_spread, project.shape[1]) if project.reads_spread else None
 
         def load() -> Floats:
             values = self._stacked(parts)
-            if project.reads_spread:
-                values *= self.norm(project.reads_spread, project.shape[1]).weight
+            if norm:
+                values *= norm.weight
                 values = spread_weights(values)
             return spread_weights(values.T).T if project.writes_spread else values
 
@@ -111,7 +113,14 @@ class Weights:
             )
             bias = spread_weights(bias[None])[0] if project.writes_spread else bias
         blocks = None if project.reads_spread or project.writes_spread else self._stacked_blocks(parts)
-        weight = Matrix(name=name, shape=project.shape, load=load, sensitive=project.sensitive, blocks=blocks)
+        weight = Matrix(
+            name=name,
+            shape=project.shape,
+            load=load,
+            sensitive=project.sensitive,
+            blocks=blocks,
+            input_variances=variances_before(norm.weight) if norm else None,
+        )
         return Linear(weight=weight, bias=bias, lora_rank=project.lora_rank)
 
     def _stacked(self, parts: Sequence[tuple[Tensor, float]]) -> Floats:
