@@ -1,14 +1,13 @@
 """Each backend and weight type against float32, on 384 tokens each of prose, code and a chat."""
 
 import argparse
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from command_line import convert
 from contenders import PROSE, load, open_llama_cpp, prompt_ids
 from exports import gguf_export
 from harness import BACKENDS, MODEL, print_table, processor
@@ -37,12 +36,6 @@ def closeness(exact: list[np.ndarray], actual: list[np.ndarray]) -> list[str]:
     return [f"{mean_divergence(*pair):.4f}" for pair in zip(exact, actual, strict=True)]
 
 
-def convert(model: str, backend: str, weights: str, cache: str) -> Path:
-    flags = ["-m", model, "-b", backend, "--device", "cpu", "--weights", weights, "--cache-dir", cache]
-    command = [sys.executable, "-m", "infermux", "convert", *flags]
-    return Path(subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip())
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL)
@@ -59,7 +52,7 @@ def main() -> None:
         for weights in arguments.weights:
             with tempfile.TemporaryDirectory() as cache:
                 started = time.perf_counter()
-                folder = convert(model, backend, weights, cache)
+                folder = convert(model, backend=backend, weights=weights, cache_dir=cache)
                 seconds = time.perf_counter() - started
                 size = sum(path.stat().st_size for path in folder.iterdir())
                 close = closeness(exact, on_each(texts, str(folder), backend=backend, threads=threads))

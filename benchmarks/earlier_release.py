@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from command_line import peak_megabytes
 from contenders import load, on_infermux, prompt_ids
 from harness import RATIO_COLUMNS, Trial, common_flags, interleave, print_heading, print_table, ratios
 
@@ -37,14 +38,8 @@ def on_divergence(ids: list[int], exact_file: Path, **settings: Any) -> Trial:
 
 
 def conversion_megabytes(tree: Path, settings: dict[str, Any]) -> float:
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
-    command = [sys.executable, "-m", "infermux", "convert", "--device=cpu", *flags]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([*import_path(tree), *sys.path])}
-    to_standard_error = [(os.POSIX_SPAWN_DUP2, 2, 1)]
-    child = os.posix_spawn(sys.executable, command, environment, file_actions=to_standard_error)
-    _, status, usage = os.wait4(child, 0)
-    assert status == 0
-    return usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
+    return peak_megabytes("convert", environment=environment, device="cpu", **settings)
 
 
 def save_exact(ids: list[int], model: str, file: Path) -> Trial:

@@ -18,6 +18,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import numpy as np
+from command_line import peak_megabytes
 from harness import Trial, alternate, common_flags, median, print_heading, print_table, speed_ratio
 
 PEERS = ["torch", "onnx", "openvino", "onnx-int8", "openvino-int8"]
@@ -109,12 +110,8 @@ def print_memory(jobs: dict[str, dict[str, object]], count: int, folder: Path) -
 
     def peak(job: dict[str, object], size: int) -> str:
         (folder / "in.txt").write_text("\n".join(passages(size)), encoding="utf-8")
-        flags = [f"--{name}={value}" for name, value in job.items()]
-        command = ["-m", "infermux", "embed", folder / "in.txt", "-o", folder / "out.npy", "--truncate"]
-        command += flags
-        _, status, usage = os.wait4(os.spawnv(os.P_NOWAIT, sys.executable, [sys.executable, *command]), 0)
-        assert status == 0
-        return f"{usage.ru_maxrss / (1e6 if sys.platform == 'darwin' else 1e3):.0f}"
+        megabytes = peak_megabytes("embed", folder / "in.txt", "--truncate", output=folder / "out.npy", **job)
+        return f"{megabytes:.0f}"
 
     rows = [[name, *[peak(job, size) for size in (1, count, 10 * count)][1:]] for name, job in jobs.items()]
     print_table(["Peak memory, MB", f"{count:,} passages", f"{10 * count:,} passages"], rows)

@@ -2,12 +2,11 @@
 
 import argparse
 import statistics
-import subprocess
-import sys
 from functools import partial
 from pathlib import Path
 
 from bandwidth import on_memory
+from command_line import convert
 from contenders import on_infermux, on_llama_cpp, prompt_ids
 from exports import gguf_export
 from harness import common_flags, interleave, median, print_heading, print_table, speed_ratio
@@ -33,9 +32,7 @@ def peers_of(arguments: argparse.Namespace, weights: str, prompt: list[int]) -> 
 
 
 def converted_bytes(model: str, weights: str) -> int:
-    flags = ["-b", "mlc", "--device", "cpu", "--weights", weights]
-    command = [sys.executable, "-m", "infermux", "convert", model, *flags]
-    folder = Path(subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip())
+    folder = convert(model, backend="mlc", weights=weights)
     return sum(shard.stat().st_size for shard in folder.glob("*.bin"))
 
 
