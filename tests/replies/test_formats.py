@@ -131,12 +131,19 @@ def test_a_response_template(tmp_path, choice):
     assert (response.reasoning, response.text, calls_of(response)) == ("Hm.", "", CALLS)
 
 
-_LISTS_AS_QUOTES = _STATED["fields"]["tool_calls"] | {"content_args": {"string_delims": [[["'"], ["'"]]]}}
+def _calls_as(content, **options):
+    calls = _STATED["fields"]["tool_calls"] | {"content": content, "content_args": options}
+    return {"fields": {"tool_calls": calls}}
 
 
 @pytest.mark.parametrize(
     ("change", "cause"),
-    [({"version": 2}, "version"), ({"fields": {"tool_calls": _LISTS_AS_QUOTES}}, "string_delims")],
+    [
+        ({"version": 2}, "version"),
+        (_calls_as("json", string_delims=[[["'"], ["'"]]]), "string_delims"),
+        (_calls_as("kv-lines", line_sep={}), "line_sep"),
+        (_calls_as("kv-lines", kv_sep=""), "kv_sep"),
+    ],
 )
 def test_a_response_template_that_cannot_be_followed_is_named(tmp_path, change, cause):
     with pytest.warns(UserWarning, match=f"response_template.*{cause}"):

@@ -88,10 +88,11 @@ def _arguments(field: Mapping[str, Any]) -> Arguments:
             return TaggedArguments(argument=first, typed=tuple(others))
         case "kv-lines":
             separators = options.get("line_sep", "\n"), options.get("kv_sep", ":")
-            return CustomArguments(
-                read=functools.partial(_read_lines, *separators),
-                write=functools.partial(_write_lines, *separators),
-            )
+            if all(isinstance(separator, str) and separator for separator in separators):
+                return CustomArguments(
+                    read=functools.partial(_read_lines, *separators),
+                    write=functools.partial(_write_lines, *separators),
+                )
     raise ValueError(f"its tool_calls have arguments as {field.get('content')!r:.40} with {options!r:.80}")
 
 
