@@ -8,6 +8,7 @@ import time
 from functools import partial
 from pathlib import Path
 
+from command_line import infermux_command
 from harness import alternate, common_flags, median, print_heading, print_table, speed_ratio
 
 import infermux
@@ -28,7 +29,7 @@ def run_batch(source: Path, flags: list[str]) -> dict[str, float]:
     output = source.with_name("out.jsonl")
     output.unlink(missing_ok=True)
     started = time.perf_counter()
-    subprocess.run([sys.executable, "-m", "infermux", "batch", source, "-o", output, *flags], check=True)
+    subprocess.run(infermux_command("batch", source, "-o", output, *flags), check=True)
     seconds = time.perf_counter() - started
     results = [json.loads(line) for line in output.read_bytes().splitlines()]
     tokens = sum(result["response"]["body"]["usage"]["completion_tokens"] for result in results)
@@ -44,7 +45,7 @@ def main() -> None:
         write_prompts(source := Path(folder, "in.txt"), arguments.prompts)
         for backend in arguments.backends:
             flags = ["-m", arguments.model, "-b", backend, "--threads", str(arguments.threads)]
-            subprocess.run([sys.executable, "-m", "infermux", "pull", *flags], check=True, stdout=sys.stderr)
+            subprocess.run(infermux_command("pull", *flags), check=True, stdout=sys.stderr)
             flags += ["--temperature", "0", "--max-new-tokens", str(arguments.new_tokens)]
             trials = {
                 "alone": partial(run_batch, source, [*flags, "--max-sessions", "1"]),

@@ -9,13 +9,13 @@ from pathlib import Path
 
 def convert(model: str, **flags: object) -> Path:
     """The folder of the model, converted for the CPU."""
-    command = _command("convert", model, device="cpu", **flags)
+    command = infermux_command("convert", model, device="cpu", **flags)
     return Path(subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip())
 
 
 def peak_megabytes(*words: object, environment: Mapping[str, str] = os.environ, **flags: object) -> float:
     """The child's peak starts from this process's, so call this before loading anything large."""
-    command, to_standard_error = _command(*words, **flags), [(os.POSIX_SPAWN_DUP2, 2, 1)]
+    command, to_standard_error = infermux_command(*words, **flags), [(os.POSIX_SPAWN_DUP2, 2, 1)]
     child = os.posix_spawn(sys.executable, command, environment, file_actions=to_standard_error)
     _, status, usage = os.wait4(child, 0)
     if status:
@@ -23,6 +23,6 @@ def peak_megabytes(*words: object, environment: Mapping[str, str] = os.environ, 
     return usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
 
 
-def _command(*words: object, **flags: object) -> list[str]:
+def infermux_command(*words: object, **flags: object) -> list[str]:
     options = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
     return [sys.executable, "-m", "infermux", *map(str, words), *options]

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from functools import partial
 
+from command_line import infermux_command
 from contenders import prompt_ids
 from harness import alternate, common_flags, median, print_heading, print_table, speed_ratio
 
@@ -33,8 +34,7 @@ def complete(port: int, stream: bool, prompt: list[int], tokens: int) -> int:
 @contextmanager
 def serving(**settings: object) -> Iterator[int]:
     settings |= {"device": "cpu", "prefix_cache_bytes": 0}
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
-    command = [sys.executable, "-m", "infermux", "serve", "--port=0", "--quiet", *flags]
+    command = infermux_command("serve", "--quiet", port=0, **settings)
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             for line in server.stderr or ():
