@@ -35,6 +35,12 @@ def ask(name):
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected[name]
 
 
+def load(name):
+    """A tiny model loads before Ray has told its routers where, and until then they pick any replica."""
+    client.chat.completions.create(model=name, messages=[{"role": "user", "content": "Hi"}], max_tokens=1)
+    time.sleep(3)
+
+
 def total(metric):
     """The samples that are not 0, over both replicas, whose start times tell them apart."""
     replicas = {}
@@ -56,6 +62,8 @@ ray.init("local", num_cpus=2, include_dashboard=False, object_store_memory=100 <
 try:
     settings["models"] = {name: {"model": path, "aliases": [f"{name}-alias"]} for name, path in paths.items()}
     serve.run(build(settings | {"replicas": 2, "models_per_replica": 1, "api_key": "sesame"}))
+    load("a")
+    load("b")
     for name in "ab" * 5:
         ask(name)
     assert total("infermux_model_loads") == [1, 1]
@@ -71,6 +79,7 @@ try:
         next(left)
     wait_until(lambda: not total("infermux_open_sessions"))
 
+    load("c")
     ask("c")
     wait_until(lambda: len(total("infermux_loaded_bytes")) == 2)
     assert total("infermux_model_loads") == [1, 1, 1]
