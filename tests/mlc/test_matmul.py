@@ -142,6 +142,13 @@ def test_a_table_gives_the_rows_that_its_product_multiplies_by():
         ("skylake-avx512", "ssse3 avx2 avx512bw", "int8", [r"vpmaddubsw\s.*%zmm"]),
         ("cascadelake", "ssse3 avx2 avx512bw avx512vnni", "int8", [r"vpdpbusd\s.*%zmm"]),
         ("cascadelake", "ssse3 avx2 avx512bw avx512vnni", "int16", [r"vpdpwssd\s.*%zmm"]),
+        (
+            "icelake-server",
+            "ssse3 avx2 avx512bw avx512vnni",
+            "int8",
+            [r"prefetcht0\s+65536\(", r"prefetcht0\s+69632\("],
+        ),
+        ("znver4", "ssse3 sse4a avx2 avx512bw avx512vnni", "int8", [r"prefetcht1\s"]),
         ("alderlake", "ssse3 avx2 avxvnni", "int8", [r"vpdpbusd\s.*%ymm"]),
     ],
 )

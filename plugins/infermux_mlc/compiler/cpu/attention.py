@@ -11,6 +11,7 @@ from tvm import tirx
 from infermux_mlc.compiler.cpu import ir
 from infermux_mlc.compiler.cpu.ir import Array, Expr, Register
 from infermux_mlc.compiler.cpu.pages import Head, Pages
+from infermux_mlc.compiler.cpu.streams import CACHE_LINE, fetch_in_streams
 from infermux_mlc.compiler.cpu.task import Task, kernel
 from infermux_mlc.format.call import MOST_SLICES, PAGE, Call, Row, Sequence, Tile
 
@@ -19,7 +20,7 @@ _HIDDEN, _NO_SCORE_YET = -1e30, -1e29
 _LOWEST_POWER = -60.0
 # Queries that share each load of keys and values, and that share each page while it is in the cache.
 _TALL, _TOGETHER = 6, 48
-_CACHE_LINE = 64
+_STREAMS = 4
 
 
 @kernel
@@ -115,7 +116,7 @@ class _Queries:
         return ir.split(self._starts.load(0), PAGE)[0], ir.let(end)
 
     def add_page(self, head: Head, following: Head, first_token: Expr, first: Expr, height: int) -> None:
-        self._score(head, first, height)
+        self._score(head, following, first, height)
         with ir.loop(height) as number:
             self._exponentiate(head, first_token, ir.let(first + number), number * PAGE)
         start = ir.larger(self._starts.load(first) - first_token, 0)
@@ -138,19 +139,25 @@ class _Queries:
             PAGE, self._tuning.lanes * self._tuning.vectors * (1 << (_TALL // height).bit_length() - 1)
         )
 
-    def _prefetch(self, head: Head, at: Expr, count: int) -> None:
-        """In decoding, pages come from main memory. Scoring fetches the values, and mixing the next keys."""
-        bits = int(self._tuning.cache_type.lstrip("floatin"))
-        for line in range(0, count * bits // 8, _CACHE_LINE):
-            head.items.prefetch(at, line, cache_level=2)
+    def _prefetch(self, head: Head, following: Head, at: Expr, count: int, *, is_mixing: bool) -> None:
+        """In decoding, pages come from main memory. `at` is how many keys or values have been read."""
+        item, half = int(self._tuning.cache_type.lstrip("floatin")) // 8, head.first_value
+        lines = -(-count * item // CACHE_LINE)
+        if self._tuning.fetches_in_streams:
+            progress = (at + is_mixing * half) * item
+            fetch_in_streams(following.address, 2 * half * item, _STREAMS, progress, lines)
+            return
+        items, start = (following.items, at) if is_mixing else (head.items, half + at)
+        for line in range(lines):
+            items.prefetch(start, line * CACHE_LINE, cache_level=2)
 
-    def _score(self, head: Head, first: Expr, height: int) -> None:
+    def _score(self, head: Head, following: Head, first: Expr, height: int) -> None:
         size = self._size
         with ir.vectors(PAGE, self._lanes(height)) as (token, lanes):
             sums = [Register(ir.splat(0.0, lanes)) for _ in range(height)]
             with ir.loop(size) as at:
                 keys = ir.let(ir.cast(head.items.load(at * PAGE + token, lanes), "float32"))
-                self._prefetch(head, head.first_value + token * size + at * lanes, lanes)
+                self._prefetch(head, following, token * size + at * lanes, lanes, is_mixing=False)
                 for number, total in enumerate(sums):
                     total.add(keys * ir.splat(self._queries.load((first + number) * size + at), lanes))
             for number, total in enumerate(sums):
@@ -197,7 +204,7 @@ class _Queries:
                 token = ir.let(start + step)
                 values = head.items.load(head.first_value + token * size + at, lanes)
                 values = ir.let(ir.cast(values, "float32"))
-                self._prefetch(following, at * PAGE + token * lanes, lanes)
+                self._prefetch(head, following, at * PAGE + token * lanes, lanes, is_mixing=True)
                 for number, total in enumerate(sums):
                     total.add(values * ir.splat(self._shares.load(number * PAGE + token), lanes))
             for place, total in zip(places, sums, strict=True):

@@ -9,6 +9,7 @@ from infermux_mlc.compiler.cpu import ir
 from infermux_mlc.compiler.cpu.dots import Operands, choose_dot
 from infermux_mlc.compiler.cpu.inputs import Record
 from infermux_mlc.compiler.cpu.ir import Array, Expr, Register
+from infermux_mlc.compiler.cpu.streams import CACHE_LINE, fetch_next_window
 from infermux_mlc.compiler.cpu.stretches import Stretch
 from infermux_mlc.compiler.cpu.task import Task, kernel
 from infermux_mlc.compiler.cpu.tuning import Tuning
@@ -17,7 +18,6 @@ from infermux_mlc.format.panels import PANEL, Kind, Panels
 
 # By step, column, first output and lanes.
 Columns = Callable[[Expr, int, Expr, int], Expr]
-_CACHE_LINE = 64
 
 
 @kernel
@@ -106,18 +106,23 @@ class _Product:
         panels, record, lanes, steps = self._panels, self.record, self._dot.lanes, self._steps
         slices, run_words = PANEL // (vectors * lanes), panels.run // self._dot.together
         all_steps = slices * panels.runs * steps
-        ahead = ir.let(panels.stretch_bytes + first_row * self._bytes_a_row)
+        share = ir.let(first_row * self._bytes_a_row)
         stride = ir.count_of(self._bytes_a_row * ir.smaller(self._rows - first_row, rows), all_steps)
-        stride, lines = ir.let(stride), -(-panels.value_bytes // (all_steps * _CACHE_LINE))
+        stride, lines = ir.let(stride), -(-panels.value_bytes // (all_steps * CACHE_LINE))
         if rows == slices == 1 and panels.kind == "spread8" and lanes == 8:
             lines = 0  # It reads one plain stream, which Zen 2 fetches a sixth faster when left alone.
         with ir.loop(slices) as part, ir.loop(panels.runs) as run:
             outputs = [part * (vectors * lanes) + vector * lanes for vector in range(vectors)]
 
             def prefetch(step: Expr) -> None:
-                at = ir.let(ahead + ((part * panels.runs + run) * steps + step) * stride)
+                at = ir.let(share + ((part * panels.runs + run) * steps + step) * stride)
+                if self._tuning.fetches_in_streams:
+                    # With the scales, a lone row's stride is longer than the lines of one call.
+                    for call in range(2 if rows == 1 and panels.is_quantised else 1):
+                        fetch_next_window(stretch.address + at + call * lines * CACHE_LINE, lines)
+                    return
                 for line in range(lines):
-                    stretch.values.prefetch(0, at + line * _CACHE_LINE, cache_level=2)
+                    stretch.values.prefetch(0, at + panels.stretch_bytes + line * CACHE_LINE, cache_level=2)
 
             operands = Operands(
                 rows=rows,

@@ -27,6 +27,7 @@ class Pages:
 
 class Head:
     def __init__(self, address: Expr, size: int, cache_type: str) -> None:
+        self.address = address
         #: The keys, and from `first_value` the values.
         self.items, self.first_value = ir.memory(address, cache_type), size * PAGE
         #: For each token's key, and from `PAGE` for its value.

@@ -14,7 +14,7 @@ class Stretch:
     """Its methods give `lanes` outputs, from `output` on."""
 
     def __init__(self, address: Expr, panels: Panels, tuning: Tuning) -> None:
-        self._panels, self._features = panels, tuning.features
+        self.address, self._panels, self._features = address, panels, tuning.features
         self.values = ir.memory(address, "int32" if panels.is_quantised else panels.kind)
         # TVM would rewrite bfloat16 in a pass that we leave out.
         scale_type = panels.scale_type.replace("bfloat", "uint")

@@ -20,3 +20,8 @@ class Tuning:
     def vectors(self) -> int:
         """Of sums for each of six rows. They leave a quarter of the registers for what is summed."""
         return 4 if self.features & {"avx512bw", "neon"} else 2
+
+    @property
+    def fetches_in_streams(self) -> bool:
+        """Intel's cores with AVX-512. Only AMD's have SSE4a, and whether they would gain is not measured."""
+        return self.lanes == 16 and "sse4a" not in self.features
