@@ -1,12 +1,9 @@
 """Each peer's own form of a checkpoint, made once and kept in the user's cache folder."""
 
-import multiprocessing
 import shutil
 import subprocess
 import sys
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from functools import partial
 from pathlib import Path
 
 import platformdirs
@@ -49,9 +46,9 @@ def gguf_export(model: str, kind: str = "Q8_0") -> Path:
         from infermux_llamacpp.writing import quantize, write_gguf
 
         if kind == "F16":
-            _apart(partial(write_gguf, checkpoint(model), folder / name, kind, pre_tokenizer="smollm"))
+            write_gguf(checkpoint(model), folder / name, kind, pre_tokenizer="smollm")
         else:
-            _apart(partial(quantize, gguf_export(model, "F16"), folder / name, kind))
+            quantize(gguf_export(model, "F16"), folder / name, kind)
 
     return cached(model, f"gguf-{kind}", write) / name
 
@@ -66,12 +63,6 @@ def cached(model: str, name: str, write: Callable[[Path], None]) -> Path:
         write(unfinished)
         unfinished.rename(folder)
     return folder
-
-
-def _apart(work: Callable[[], object]) -> None:
-    """In another process, since every contender's peak memory starts from this one's."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        pool.submit(work).result()
 
 
 def _run(environment: str, program: str, *arguments: str | Path) -> None:

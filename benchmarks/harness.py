@@ -117,6 +117,14 @@ def processor() -> str:
     )
 
 
+def own_peak_bytes() -> int:
+    if sys.platform != "linux":
+        return _peak_bytes(resource.RUSAGE_SELF)
+    # `getrusage` would count what the parent held before the `exec`.
+    (kibibytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return int(kibibytes) * 1024
+
+
 def _set_up(set_up: Callable[[], Trial]) -> None:
     _trials.append(set_up())
 
@@ -134,5 +142,8 @@ def _run_in(pool: ProcessPoolExecutor) -> Mapping[str, float]:
 
 def _run() -> Mapping[str, float]:
     figures = _trials[0]()
-    peak = max(resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-    return {"peak_bytes": peak * (1 if sys.platform == "darwin" else 1024), **figures}
+    return {"peak_bytes": max(own_peak_bytes(), _peak_bytes(resource.RUSAGE_CHILDREN)), **figures}
+
+
+def _peak_bytes(who: int) -> int:
+    return resource.getrusage(who).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -2,15 +2,13 @@
 
 import multiprocessing
 import os
-import re
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from pathlib import Path
 
 from contenders import PROMPT_TOKENS, on_infermux, prompt_ids
-from harness import Trial, alternate, common_flags, median, print_heading, print_table
+from harness import Trial, alternate, common_flags, median, own_peak_bytes, print_heading, print_table
 
 _COLUMNS = {
     "New process to first token, ms": "start",
@@ -28,12 +26,10 @@ def _first_request(set_up: Callable[[], Trial], spawned: float) -> dict[str, flo
     trial = set_up()
     ready = time.time()
     figures = trial()
-    # `getrusage` would count what the parent held before the `exec`.
-    (kibibytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
     return {
         **figures,
         "start": (ready - spawned) * 1000 + figures["ttft"],
-        "peak": int(kibibytes) * 1024 / 1e6,
+        "peak": own_peak_bytes() / 1e6,
     }
 
 
